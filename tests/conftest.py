@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before JAX, TensorFlow or TFDS load, so that none of them asks a cloud metadata address.
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    """Keeps the tests away from the user's own token and compilation caches."""
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["MESHLM_CACHE_DIR"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    """The folder of public data sets. Tests that need it skip without it, except in CI."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("MESHLM_TEST_DATA", default))
+    if not folder.is_dir():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("needs the public data sets: set MESHLM_TEST_DATA to their folder")
+    return folder
