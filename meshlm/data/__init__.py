@@ -1,0 +1,55 @@
+"""From files to batches, in NumPy: source, token cache, shuffled, noised and packed rows."""
+
+from meshlm.data.batches import Batches, TrainingBatches
+from meshlm.data.dataset import Dataset
+from meshlm.data.files import read_lines
+from meshlm.data.noise import Noise, PrefixSplit, SpanCorruption
+from meshlm.data.packing import Batch, pack
+from meshlm.data.prefetching import prefetch
+from meshlm.data.problem import Problem
+from meshlm.data.recipes import Bytes, Ids, SentencePiece, VocabularyRecipe, Words
+from meshlm.data.report import DataReport, FeatureReport
+from meshlm.data.sample_corpus import python_documentation
+from meshlm.data.saved_vocabularies import Vocabularies, load_vocabulary
+from meshlm.data.sources import Example, JsonLinesFiles, ParallelFiles, Source, TextFiles, TsvFiles
+from meshlm.data.storage import cache_dir
+from meshlm.data.subwords import SentencePieceVocabulary, TokenizersVocabulary
+from meshlm.data.vocabularies import ByteVocabulary, IdVocabulary, Vocabulary, WordVocabulary, encode_example
+
+__all__ = [
+    "Batch",
+    "Batches",
+    "ByteVocabulary",
+    "Bytes",
+    "DataReport",
+    "Dataset",
+    "Example",
+    "FeatureReport",
+    "IdVocabulary",
+    "Ids",
+    "JsonLinesFiles",
+    "Noise",
+    "ParallelFiles",
+    "PrefixSplit",
+    "Problem",
+    "SentencePiece",
+    "SentencePieceVocabulary",
+    "Source",
+    "SpanCorruption",
+    "TextFiles",
+    "TokenizersVocabulary",
+    "TrainingBatches",
+    "TsvFiles",
+    "Vocabularies",
+    "Vocabulary",
+    "VocabularyRecipe",
+    "WordVocabulary",
+    "Words",
+    "cache_dir",
+    "encode_example",
+    "load_vocabulary",
+    "pack",
+    "prefetch",
+    "python_documentation",
+    "read_lines",
+]

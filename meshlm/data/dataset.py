@@ -1,0 +1,115 @@
+"""A tokenized split, ready to give batches."""
+
+import functools
+from typing import Literal
+
+import numpy as np
+
+from meshlm.data.batches import Batches, TrainingBatches
+from meshlm.data.noise import Noise
+from meshlm.data.randomness import random_key
+from meshlm.data.report import DataReport, FeatureReport, describe_feature, list_losses
+from meshlm.data.rows import WINDOW, PackedRows, PaddedRows, Rows, StreamRows
+from meshlm.data.segments import NoisedSegments, PairedSegments, Segments, TextSegments
+from meshlm.data.token_cache import TokenCache
+from meshlm.data.vocabularies import Vocabulary
+
+RowKind = Literal["packed", "padded", "stream"]
+
+
+class Dataset:
+    """One split of a problem. `Problem.dataset` makes it.
+
+    Attributes:
+      fingerprint: a hash of the examples' tokens, however they were divided into files.
+      lengths: the row length of "targets", and of "inputs" if batches have them.
+    """
+
+    def __init__(
+        self,
+        cache: TokenCache,
+        *,
+        split: str,
+        lengths: dict[str, int],
+        rows: RowKind,
+        shuffle: bool,
+        noise: Noise | None,
+        vocabulary: Vocabulary,
+        task_prefix: str,
+    ):
+        self.split, self.lengths = split, lengths
+        self.fingerprint, self.num_examples = cache.fingerprint, cache.num_examples
+        self._cache, self._row_kind, self._shuffle = cache, rows, shuffle
+        self._segments: Segments | None = None
+        targets = cache.features["targets"]
+        if noise is not None:
+            self._segments = NoisedSegments(
+                targets, lengths, noise=noise, vocabulary=vocabulary, task_prefix=task_prefix
+            )
+        elif "inputs" in lengths:
+            self._segments = PairedSegments(cache, lengths)
+        elif rows != "stream":
+            self._segments = TextSegments(targets, lengths["targets"])
+
+    def training_batches(self, batch_size: int, seed: int) -> TrainingBatches:
+        """Returns batches whose order and noise are drawn anew for each epoch."""
+        rows_of_epoch = functools.partial(self._training_rows, seed)
+        return TrainingBatches(rows_of_epoch, batch_size, sum(self.lengths.values()))
+
+    def evaluation_batches(self, batch_size: int) -> Batches:
+        """Returns the whole split in order, with noise that is always the same."""
+        return Batches(self._evaluation_rows, batch_size, sum(self.lengths.values()))
+
+    def _training_rows(self, seed: int, epoch: int) -> Rows:
+        shuffle_key = random_key("shuffle", seed, epoch) if self._shuffle else None
+        return self._rows(shuffle_key, random_key("noise", seed, epoch))
+
+    @functools.cached_property
+    def _evaluation_rows(self) -> Rows:
+        return self._rows(None, random_key("evaluation"))
+
+    def _rows(self, shuffle_key: np.uint64 | None, noise_key: np.uint64) -> Rows:
+        if self._segments is None:
+            return StreamRows(self._cache.features["targets"], self.lengths["targets"], shuffle_key)
+        kind = PackedRows if self._row_kind == "packed" else PaddedRows
+        return kind(self._segments, self.lengths, shuffle_key, noise_key)
+
+    def warnings(self) -> list[str]:
+        """Returns a sentence for each way in which text is skipped, cut or unknown. It plans no rows."""
+        return list_losses(self.split, self._cache.skipped_blank_lines, self._feature_reports())
+
+    def report(self) -> DataReport:
+        """Describes the split. Rows are counted as for training on "train", and otherwise for evaluation."""
+        training = self.split == "train"
+        rows = (self._training_rows(0, 0) if training else self._evaluation_rows).count
+        used = self._tokens_in_rows(random_key("noise", 0, 0) if training else random_key("evaluation"))
+        return DataReport(
+            split=self.split,
+            examples=self.num_examples,
+            skipped_blank_lines=self._cache.skipped_blank_lines,
+            features=self._feature_reports(),
+            rows=rows,
+            fill={key: used[key] / (rows * length) for key, length in self.lengths.items()},
+        )
+
+    def _feature_reports(self) -> dict[str, FeatureReport]:
+        truncates = "inputs" in self._cache.features
+        split_examples = self._segments.split_examples if self._segments else 0
+        return {
+            key: describe_feature(
+                feature,
+                truncate_to=self.lengths[key] if truncates else None,
+                split_documents=split_examples if key == "targets" else 0,
+            )
+            for key, feature in self._cache.features.items()
+        }
+
+    def _tokens_in_rows(self, noise_key: np.uint64) -> dict[str, int]:
+        if self._segments is None or "inputs" not in self.lengths:
+            return {"targets": self._cache.features["targets"].num_tokens}
+        totals = dict.fromkeys(self.lengths, 0)
+        for first in range(0, self._segments.count, WINDOW):
+            indices = np.arange(first, min(first + WINDOW, self._segments.count))
+            for key, sizes in self._segments.sizes(indices, noise_key).items():
+                totals[key] += int(sizes.sum())
+        return totals

@@ -1,0 +1,46 @@
+"""Runs of different lengths, laid end to end in one flat array."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Ragged(NamedTuple):
+    """`values` [tokens] holds the runs one after another, and `lengths` [runs] says how long each is."""
+
+    values: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def from_lists(cls, runs: Sequence[Sequence[int]]) -> "Ragged":
+        lengths = np.fromiter(map(len, runs), np.int64, len(runs))
+        return cls(np.fromiter(itertools.chain.from_iterable(runs), np.int32, lengths.sum()), lengths)
+
+    def append(self, value: int) -> "Ragged":
+        """Adds `value` to the end of every run."""
+        return Ragged(np.insert(self.values, np.cumsum(self.lengths), value), self.lengths + 1)
+
+    def prepend(self, values: Sequence[int]) -> "Ragged":
+        """Adds `values` to the start of every run."""
+        places = np.repeat(starts(self.lengths), len(values))
+        added = np.tile(np.asarray(values, self.values.dtype), len(self.lengths))
+        return Ragged(np.insert(self.values, places, added), self.lengths + len(values))
+
+
+def starts(lengths: np.ndarray) -> np.ndarray:
+    """Returns where each run begins."""
+    return np.cumsum(lengths) - lengths
+
+
+def ranges(firsts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
+    """Returns `arange(first, first + length)` for every run, joined."""
+    result = np.repeat(firsts - starts(lengths), lengths)
+    result += np.arange(len(result))
+    return result
+
+
+def owners(lengths: np.ndarray) -> np.ndarray:
+    """Returns the number of its run for every value."""
+    return np.repeat(np.arange(len(lengths)), lengths)

@@ -1,0 +1,97 @@
+"""What a split holds, and what is lost on its way into rows."""
+
+import collections
+import dataclasses
+
+import numpy as np
+
+from meshlm.data.token_cache import CachedFeature
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FeatureReport:
+    """The inputs or the targets. Tokens and lengths include EOS, and come before truncation and noise.
+
+    Attributes:
+      length_percentiles: under the keys "min", "p50", "p90", "p99" and "max".
+      empty_examples: texts with no token but EOS.
+      unknown_tokens: text that the vocabulary cannot write.
+      literal_unknown_tokens: `<unk>` written in the text itself. These are not in `unknown_tokens`.
+      commonest_unknown: up to ten unknown strings, with their counts.
+    """
+
+    tokens: int
+    length_percentiles: dict[str, int]
+    empty_examples: int
+    truncated_examples: int
+    truncated_tokens: int
+    split_documents: int
+    unknown_tokens: int
+    literal_unknown_tokens: int
+    commonest_unknown: dict[str, int]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataReport:
+    """A split.
+
+    Attributes:
+      features: the text as it was read. With noise that is only "targets".
+      rows: rows in an epoch. For shuffled packing this is epoch 0 of seed 0; others differ slightly.
+      fill: for each key of a batch, the share of its positions that are not padding.
+    """
+
+    split: str
+    examples: int
+    skipped_blank_lines: int
+    features: dict[str, FeatureReport]
+    rows: int
+    fill: dict[str, float]
+
+
+def describe_feature(
+    feature: CachedFeature, *, truncate_to: int | None, split_documents: int
+) -> FeatureReport:
+    histogram: collections.Counter[int] = collections.Counter()
+    for _, block in feature.length_blocks():
+        values, frequencies = np.unique(block, return_counts=True)
+        histogram.update(dict(zip(values.tolist(), frequencies.tolist(), strict=True)))
+    lengths, counts = np.array(sorted(histogram.items())).T
+    cumulative = np.cumsum(counts)
+    percents = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+    excess = np.maximum(lengths - (truncate_to or lengths[-1]), 0)
+    return FeatureReport(
+        tokens=feature.num_tokens,
+        length_percentiles={
+            name: int(lengths[np.searchsorted(100 * cumulative, percent * cumulative[-1])])
+            for name, percent in percents.items()
+        },
+        empty_examples=histogram[1],
+        truncated_examples=int(counts[excess > 0].sum()),
+        truncated_tokens=int(counts @ excess),
+        split_documents=split_documents,
+        unknown_tokens=feature.summary["unknown_tokens"],
+        literal_unknown_tokens=feature.summary["literal_unknown_tokens"],
+        commonest_unknown=feature.summary["commonest_unknown"],
+    )
+
+
+def list_losses(split: str, skipped_blank_lines: int, features: dict[str, FeatureReport]) -> list[str]:
+    """Returns a sentence for each way in which text is skipped, cut or unknown."""
+    losses = [f"skipped {skipped_blank_lines:,} blank lines."] if skipped_blank_lines else []
+    for key, feature in features.items():
+        if feature.truncated_examples:
+            option = "sequence_length" if key == "targets" else "Problem.input_length"
+            losses.append(
+                f"{feature.truncated_examples:,} {key} are truncated, losing {feature.truncated_tokens:,} "
+                f"tokens. The longest has {feature.length_percentiles['max']:,}; raise {option} to keep more."
+            )
+        if feature.unknown_tokens:
+            strings = ", ".join(repr(string[:30]) for string in feature.commonest_unknown)
+            losses.append(
+                f"{feature.unknown_tokens:,} of {feature.tokens:,} tokens of the {key} are not in the "
+                f"vocabulary. The commonest: {strings}."
+            )
+        if feature.empty_examples and "inputs" in features:  # In plain text a blank line is ordinary.
+            losses.append(f"{feature.empty_examples:,} {key} are empty, and are kept as a lone EOS.")
+    return [f"{split}: {loss}" for loss in losses]

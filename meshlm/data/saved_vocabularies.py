@@ -1,0 +1,77 @@
+"""A model's pair of vocabularies, and reading vocabularies back from a folder."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from meshlm.data.storage import digest
+from meshlm.data.subwords import SentencePieceVocabulary, TokenizersVocabulary
+from meshlm.data.vocabularies import (
+    DESCRIPTION_FILE,
+    FORMAT_VERSION,
+    ByteVocabulary,
+    IdVocabulary,
+    Vocabulary,
+    WordVocabulary,
+)
+from meshlm.errors import UserError
+
+_KINDS: dict[str, Any] = {
+    kind.kind: kind
+    for kind in (ByteVocabulary, WordVocabulary, IdVocabulary, SentencePieceVocabulary, TokenizersVocabulary)
+}
+
+
+def load_vocabulary(folder: str | os.PathLike[str]) -> Vocabulary:
+    """Reads what `Vocabulary.save` wrote."""
+    folder = Path(folder)
+    try:
+        description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
+        version = description["format_version"]
+        if version <= FORMAT_VERSION:
+            kind = _KINDS[description["kind"]]
+            model = [(folder / kind.model_file).read_bytes()] if kind.model_file else []
+            vocabulary = kind(*model, **description["options"])
+            if vocabulary.fingerprint != description["fingerprint"]:
+                raise ValueError("it has changed since it was saved")
+            return vocabulary
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"The vocabulary in {folder} is missing or damaged ({error}). Restore it from a copy."
+        ) from None
+    raise UserError(
+        f"The vocabulary in {folder} has format version {version}, and this meshlm reads up to "
+        f"{FORMAT_VERSION}. Upgrade meshlm."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabularies:
+    """The vocabularies of inputs and of targets. Give the same one twice to share it, or for plain text."""
+
+    inputs: Vocabulary
+    targets: Vocabulary
+
+    @property
+    def shared(self) -> bool:
+        return self.inputs == self.targets
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.inputs.fingerprint, self.targets.fingerprint])
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the targets' vocabulary in `folder`, and the inputs' in `folder/inputs` if it differs."""
+        if self.shared:
+            Path(folder, "inputs", DESCRIPTION_FILE).unlink(missing_ok=True)
+        else:
+            self.inputs.save(Path(folder, "inputs"))
+        self.targets.save(folder)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Vocabularies":
+        targets = load_vocabulary(folder)
+        separate = Path(folder, "inputs", DESCRIPTION_FILE).exists()
+        return cls(load_vocabulary(Path(folder, "inputs")) if separate else targets, targets)
