@@ -110,9 +110,13 @@ def _class_of(annotation: Any) -> type | None:
     cls = typing.get_origin(annotation) or annotation
     if not inspect.isclass(cls) or cls in (Any, object, *_UNIONS):
         return None
-    if cls.__module__.partition(".")[0] in _LOOSE_PACKAGES:
+    if _is_loose(cls):
         return None
     return dict if typing.is_typeddict(cls) else cls
+
+
+def _is_loose(annotation: Any) -> bool:
+    return inspect.isclass(annotation) and annotation.__module__.partition(".")[0] in _LOOSE_PACKAGES
 
 
 def _is_protocol(cls: type) -> bool:
@@ -167,6 +171,8 @@ def _may_produce(configurable: Configurable, expected: Any) -> bool:
     if typing.get_origin(expected) in _UNIONS:
         return any(_may_produce(configurable, member) for member in typing.get_args(expected))
     product, cls = _class_of(configurable.product), _class_of(expected)
+    if product is not None and _is_loose(expected):
+        return not _has(product, "__call__")  # A schedule is not the array that it returns.
     if product is None or cls is None:
         return True
     if _is_protocol(cls):
