@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
@@ -10,6 +11,10 @@ from typing import Any, Protocol, runtime_checkable
 from meshlm.data.files import read_document, read_lines
 from meshlm.errors import UserError, suggestion
 
+logger = logging.getLogger(__name__)
+
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_SWAPPED_HEADER = re.compile(r"\W*(targets?|outputs?|tgt)\W+(inputs?|sources?|src)\W*", re.IGNORECASE)
 _COLUMN_NAME = re.compile(
     r"(inputs?|targets?|sources?|outputs?|src|tgt|trg|texts?|labels?|questions?|answers?|prompts?"
     r"|completions?|responses?|sentences?|translations?|summary|article|document|reference)([ _]?text)?",
@@ -85,13 +90,18 @@ class TsvFiles:
         return True
 
     def read(self, path: str) -> Iterator[Example | None]:
-        rows = 0
+        rows, warned = 0, False
         for number, line in enumerate(read_lines(path), 1):
             if not line.strip():
                 yield None
                 continue
             rows += 1
             if self.header and rows == 1:
+                if _SWAPPED_HEADER.fullmatch(line):
+                    raise UserError(
+                        f"{path}, line {number}: the header {line!r} has the target first, but columns are "
+                        "read by position. Put the input first."
+                    )
                 continue
             inputs, *others = line.split("\t")
             if not others:
@@ -110,7 +120,21 @@ class TsvFiles:
                     f"{path}, line {number}: {line!r} looks like a header. Make it the first row and set "
                     "TsvFiles.header = True, or set TsvFiles.header = False if it is an example."
                 )
+            if not warned and '"' in line and _quoted_by_spreadsheet(inputs, others[0], first=rows <= 2):
+                warned = True
+                logger.warning(
+                    "%s, line %d: quotes are kept as text, but these look like a spreadsheet's. "
+                    "If they are, save the file again without quoting.",
+                    path,
+                    number,
+                )
             yield Example(inputs, (others[0],), number)
+
+
+def _quoted_by_spreadsheet(*cells: str, first: bool) -> bool:
+    """Spreadsheets double the quotes inside a quoted cell, and some quote every cell from the start."""
+    quoted = [cell for cell in cells if _QUOTED_CELL.fullmatch(cell)]
+    return any('"' in cell[1:-1] for cell in quoted) or (first and len(quoted) == len(cells))
 
 
 def _names_columns(*cells: str) -> bool:
