@@ -15,6 +15,8 @@ from meshlm.data.token_cache import CachedFeature
 
 # Segments are packed this many at a time. Changing it changes the batches of a resumed run.
 WINDOW = 1 << 16
+# Counting rows plans every window. This many plans are kept, and the rest are made again when read.
+_KEPT_PLANS = 256
 
 
 class Rows(Protocol):
@@ -103,15 +105,20 @@ class PackedRows:
         self._segments, self._lengths = segments, lengths
         self._shuffle_key, self._noise_key = shuffle_key, noise_key
         self._order = None if shuffle_key is None else Permutation(segments.count, shuffle_key)
-        # Plans are made again when they are read: keeping them all would take memory for every segment.
+        self._kept_plans: list[Ragged] = []
         self._latest_plan: tuple[int, Ragged] | None = None
         self._first_rows = [0]
         for window in range(-(-segments.count // WINDOW)):
-            self._first_rows.append(self._first_rows[-1] + len(self._plan(window).lengths))
+            members, counts = self._plan(window)
+            self._first_rows.append(self._first_rows[-1] + len(counts))
+            if window < _KEPT_PLANS and segments.count < 2**31:
+                self._kept_plans.append(Ragged(members.astype(np.int32), counts.astype(np.int32)))
         self.count = self._first_rows[-1]
 
     def _plan(self, window: int) -> Ragged:
         """Returns the segments of each row of a window."""
+        if window < len(self._kept_plans):
+            return self._kept_plans[window]
         latest = self._latest_plan
         if latest is not None and latest[0] == window:
             return latest[1]

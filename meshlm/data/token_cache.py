@@ -8,6 +8,7 @@ one's first target. Nothing here depends on row lengths, so changing those token
 import collections
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -28,6 +29,8 @@ from meshlm.errors import UserError
 logger = logging.getLogger(__name__)
 
 _BLOCK_CHARACTERS = 1 << 20
+# A text longer than a block is tokenized in parts this long. BPE slows down on longer ones.
+_PART_CHARACTERS = 1 << 14
 # Mapped pages count as the process's memory once touched, so larger token files are read span by span.
 _MAX_MAPPED_BYTES = 256 << 20
 _MAX_UNKNOWN_STRINGS = 100_000
@@ -67,8 +70,8 @@ class CachedFeature:
             values = self._mapped[ragged.ranges(starts, lengths)]
         else:
             width = self._dtype.itemsize
-            spans = zip((lengths * width).tolist(), (starts * width).tolist(), strict=True)
-            data = b"".join([os.pread(self._descriptor, size, offset) for size, offset in spans])
+            sizes, offsets = (lengths * width).tolist(), (starts * width).tolist()
+            data = b"".join(map(os.pread, itertools.repeat(self._descriptor), sizes, offsets))
             values = np.frombuffer(data, self._dtype)
         return ragged.Ragged(values.astype(np.int32), lengths)
 
@@ -239,7 +242,7 @@ def _independent_parts(text: str, vocabulary: Vocabulary) -> Iterator[str]:
     Tokenizers take a hundred times a text's size in memory. They differ in what they do at a space, so a
     cut is made only where the text around it encodes the same either way, with the space kept or dropped.
     """
-    start, search_from, context = 0, _BLOCK_CHARACTERS, 200
+    start, search_from, context = 0, _PART_CHARACTERS, 200
     while gap := _WORD_GAP.search(text, search_from):
         cut = gap.start()
         before, after = text[max(start, cut - context) : cut], text[cut : cut + context]
@@ -248,6 +251,6 @@ def _independent_parts(text: str, vocabulary: Vocabulary) -> Iterator[str]:
         for dropped in (0, 1):
             if whole == first + vocabulary.encode(after[dropped:]):
                 yield text[start:cut]
-                start, search_from = cut + dropped, cut + _BLOCK_CHARACTERS
+                start, search_from = cut + dropped, cut + _PART_CHARACTERS
                 break
     yield text[start:]

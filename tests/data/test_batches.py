@@ -45,6 +45,7 @@ def test_sorted_examples_are_well_mixed(dataset, monkeypatch, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_starting_mid_epoch_gives_the_same_batches(dataset, monkeypatch, kind):
     monkeypatch.setattr(rows, "WINDOW", 90)
+    monkeypatch.setattr(rows, "_KEPT_PLANS", 3)
     data = dataset(SORTED, sequence_length=16, rows=kind)
     whole = list(data.training_batches(7, seed=1).epoch(2))
     assert len(whole) == data.training_batches(7, seed=1).count(2)
