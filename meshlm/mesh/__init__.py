@@ -1,0 +1,29 @@
+"""Named tensors, and the layouts that place them on a mesh of devices."""
+
+from meshlm.mesh.contraction import einsum
+from meshlm.mesh.layout import Layout, bytes_per_device, constrain, make_layout, unsplit
+from meshlm.mesh.operations import arange, concatenate, full, softmax, take, unstack, where
+from meshlm.mesh.shapes import Dimension, Shape
+from meshlm.mesh.tensor import NamedTensor, is_named, lift, named
+
+__all__ = [
+    "Dimension",
+    "Layout",
+    "NamedTensor",
+    "Shape",
+    "arange",
+    "bytes_per_device",
+    "concatenate",
+    "constrain",
+    "einsum",
+    "full",
+    "is_named",
+    "lift",
+    "make_layout",
+    "named",
+    "softmax",
+    "take",
+    "unsplit",
+    "unstack",
+    "where",
+]

@@ -1,0 +1,167 @@
+"""A device mesh together with the rules that place named tensors on it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from meshlm.errors import UserError, suggestion
+from meshlm.mesh.rules import Rules, mesh_axes, parse_mesh_shape, parse_rules
+from meshlm.mesh.shapes import Shape
+from meshlm.mesh.tensor import NamedTensor, is_named, named
+
+_logger = logging.getLogger(__name__)
+
+# Rules may name these even where a model lacks them, so that one string serves many models.
+_STANDARD_DIMENSIONS = frozenset(
+    {"batch", "length", "memory_length", "d_model", "d_ff", "heads", "memory_heads", "d_kv", "vocab"}
+    | {"experts", "layers", "ensemble", "outer_batch"}
+)
+
+# Part of jit's cache key, unlike a global, so a function traced under one layout is not reused under another.
+_active = jax.make_user_context(default_value=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where each named dimension lives. Make one with `make_layout`.
+
+    Attributes:
+        mesh: the devices.
+        rules: the splits of every tensor.
+        parameter_rules: further splits of stored weights and optimizer state.
+    """
+
+    mesh: Mesh
+    rules: Rules
+    parameter_rules: Rules = ()
+    _seen: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
+
+    @property
+    def mesh_shape(self) -> Shape:
+        return Shape(self.mesh.shape.items())
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        """Within this context, operations on named tensors follow this layout."""
+        return _active(self)
+
+    def ways(self, dimension: str) -> int:
+        """Into how many parts a dimension is split."""
+        axes = {axis for name, axis in self.rules if name == dimension}
+        return math.prod(self.mesh_shape.get(axis, 1) for axis in axes)
+
+    def without(self, dimension: str) -> Layout:
+        """The same layout, but with one dimension left whole."""
+        return dataclasses.replace(self, rules=tuple(rule for rule in self.rules if rule[0] != dimension))
+
+    def sharding(self, shape: Shape, *, stored: bool = False, tensor: str = "a tensor") -> NamedSharding:
+        """The sharding for a shape. With `stored`, the parameter rules apply too."""
+        self._seen.update(shape)
+        rules = self.rules + self.parameter_rules if stored else self.rules
+        return NamedSharding(self.mesh, PartitionSpec(*mesh_axes(shape, self.mesh_shape, rules, tensor)))
+
+    def stored_shardings(self, tree: Any) -> Any:
+        """A tree of shardings for weights or optimizer state. Arrays without names are replicated."""
+
+        def sharding(path: Any, leaf: Any) -> Any:
+            if not is_named(leaf):
+                return self.sharding(Shape())
+            # An optimizer that knows nothing of names may keep an array of another rank under them.
+            shape = leaf.shape if leaf.array.ndim == len(leaf.names) else Shape()
+            label = "weight " + jax.tree_util.keystr(path, simple=True, separator="/")
+            return NamedTensor(self.sharding(shape, stored=True, tensor=label), leaf.names)
+
+        return jax.tree.map_with_path(sharding, tree, is_leaf=is_named)
+
+    def abstract(self, tree: Any) -> Any:
+        """The shapes, types and shardings of weights or optimizer state: what it takes to load or compile."""
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            tree,
+            self.stored_shardings(tree),
+        )
+
+    def place(self, batch: Mapping[str, np.ndarray]) -> dict[str, NamedTensor]:
+        """Puts arrays of [batch] or [batch, length] on the mesh."""
+        features = {key: named(array, *("batch", "length")[: array.ndim]) for key, array in batch.items()}
+        shardings = {key: self.sharding(x.shape, tensor=f"feature {key!r}") for key, x in features.items()}
+        return jax.device_put(features, shardings)
+
+    def check_rules(self, trace: Callable[[], object] = lambda: None) -> None:
+        """Refuses misspelt rules, and warns of an axis that splits nothing.
+
+        Call it once the weights have been laid out. `trace` traces the model, and is called only if a rule
+        names a dimension that no weight has.
+        """
+        rules = self.rules + self.parameter_rules
+        if {dimension for dimension, _ in rules} - _STANDARD_DIMENSIONS - self._seen:
+            trace()
+        present = self._seen | {"batch", "length", "memory_length"}
+        for dimension, axis in rules:
+            if dimension not in _STANDARD_DIMENSIONS | present:
+                hint = suggestion(dimension, present) or f" The dimensions are {', '.join(sorted(present))}."
+                raise UserError(f"The layout rule '{dimension}:{axis}' matches no dimension.{hint}")
+            if axis not in self.mesh_shape and (hint := suggestion(axis, self.mesh_shape)):
+                raise UserError(f"The layout rule '{dimension}:{axis}' names no axis of the mesh.{hint}")
+        used = {axis for dimension, axis in rules if dimension in present}
+        for axis, size in self.mesh_shape.items():
+            if size > 1 and axis not in used:
+                _logger.warning("No layout rule uses mesh axis %r: its %d devices repeat work.", axis, size)
+
+
+def make_layout(
+    mesh_shape: str = "batch:-1",
+    layout_rules: str = "batch:batch,d_ff:model,heads:model,vocab:model",
+    parameter_layout_rules: str = "",
+) -> Layout:
+    """Arranges this machine's devices as a mesh, from Mesh TensorFlow's strings."""
+    devices = jax.devices()
+    shape = parse_mesh_shape(mesh_shape)
+    fixed = math.prod(size for size in shape.sizes if size > 0)
+    if fixed > len(devices) or (-1 in shape.sizes and len(devices) % fixed):
+        needs = f"a multiple of {fixed}" if -1 in shape.sizes else str(fixed)
+        raise UserError(
+            f"mesh_shape {mesh_shape!r} needs {needs} devices, and there are {len(devices)}. "
+            f"Change mesh_shape, or pass --simulate_devices={fixed} to try it on the CPU."
+        )
+    sizes = [size if size > 0 else len(devices) // fixed for size in shape.sizes]
+    # Explicit axes, JAX's default, reject ordinary operations on split arrays that pass on one device.
+    mesh = jax.make_mesh(
+        sizes, shape.names, (AxisType.Auto,) * len(sizes), devices=devices[: math.prod(sizes)]
+    )
+    return Layout(mesh, parse_rules(layout_rules), parse_rules(parameter_layout_rules))
+
+
+def constrain(tensor: NamedTensor) -> NamedTensor:
+    """Has the compiler split a tensor as the active layout says. Without a layout it does nothing."""
+    layout = _active.value
+    if layout is None:
+        return tensor
+    sharding = layout.sharding(tensor.shape, tensor="the activation")
+    if layout.mesh.size == 1:
+        return tensor
+    return NamedTensor(jax.lax.with_sharding_constraint(tensor.array, sharding), tensor.names)
+
+
+def unsplit(dimension: str) -> contextlib.AbstractContextManager[Any]:
+    """Within this context, the active layout leaves one dimension whole."""
+    return _active(_active.value and _active.value.without(dimension))
+
+
+def bytes_per_device(tree: Any) -> int:
+    """What each device holds of a tree of arrays."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def on_cpu() -> bool:
+    """Whether what is being traced will run on CPUs."""
+    layout = _active.value
+    return (layout.mesh.devices.flat[0].platform if layout else jax.default_backend()) == "cpu"
