@@ -1,0 +1,46 @@
+"""The layers that models are composed of, and what it takes to write a new one."""
+
+from meshlm.layers.attention import CrossAttention, SelfAttention
+from meshlm.layers.context import Context, Layer, Memory
+from meshlm.layers.dropout import Dropout
+from meshlm.layers.embedding import Embedding
+from meshlm.layers.feed_forward import FeedForward
+from meshlm.layers.linear import Linear
+from meshlm.layers.norms import LayerNorm, RMSNorm
+from meshlm.layers.positions import (
+    LearnedPositions,
+    Positions,
+    RelativePositions,
+    RotaryPositions,
+    SinusoidalPositions,
+)
+from meshlm.layers.randomness import Randomness
+from meshlm.layers.stack import LayerStack
+from meshlm.layers.weights import Weight, Weights, initial_weights, weight, weights_of, with_weights
+
+__all__ = [
+    "Context",
+    "CrossAttention",
+    "Dropout",
+    "Embedding",
+    "FeedForward",
+    "Layer",
+    "LayerNorm",
+    "LayerStack",
+    "LearnedPositions",
+    "Linear",
+    "Memory",
+    "Positions",
+    "RMSNorm",
+    "Randomness",
+    "RelativePositions",
+    "RotaryPositions",
+    "SelfAttention",
+    "SinusoidalPositions",
+    "Weight",
+    "Weights",
+    "initial_weights",
+    "weight",
+    "weights_of",
+    "with_weights",
+]

@@ -1,0 +1,117 @@
+"""Self-attention, and attention to an encoder."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from meshlm.errors import UserError, require_fraction, require_positive
+from meshlm.layers.context import Context
+from meshlm.layers.linear import Linear
+from meshlm.mesh import NamedTensor, Shape, arange, einsum, softmax, take, where
+
+_HIDDEN = -1e30
+
+
+class _Attention(nnx.Module):
+    """Multi-head attention.
+
+    Args:
+        d_kv: the size of a head's queries and keys.
+        d_value: the size of a head's values, if it is not `d_kv`.
+        num_memory_heads: fewer heads of keys and values, each shared by a group of query heads. Their
+            dimension is `memory_heads`.
+        scale_scores: whether to divide scores by sqrt(d_kv). If not, the queries' first weights are divided
+            by it, as in Mesh TensorFlow and T5.
+        dropout_rate: on the attention probabilities.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        num_heads: int,
+        d_kv: int,
+        d_value: int | None = None,
+        num_memory_heads: int | None = None,
+        scale_scores: bool = False,
+        use_bias: bool = False,
+        dropout_rate: float = 0.0,
+    ) -> None:
+        require_positive(num_heads=num_heads, d_kv=d_kv, d_value=d_value, num_memory_heads=num_memory_heads)
+        require_fraction(dropout_rate=dropout_rate)
+        self.num_heads = num_heads
+        self.group_size, remainder = divmod(num_heads, num_memory_heads or num_heads)
+        if remainder:
+            raise UserError(f"num_memory_heads ({num_memory_heads}) must divide num_heads ({num_heads}).")
+        self.scale_scores = scale_scores
+        self.dropout_rate = dropout_rate
+
+        def projection(inputs: Shape, outputs: Shape, gain: float = 1.0) -> Linear:
+            initializer = jax.nn.initializers.normal(gain * inputs.size**-0.5)
+            return Linear(inputs, outputs, use_bias=use_bias, initializer=initializer)
+
+        model, heads = Shape(d_model=d_model), Shape(heads=num_heads)
+        memory_heads = heads if self.group_size == 1 else Shape(memory_heads=num_heads // self.group_size)
+        keys, values = Shape(d_kv=d_kv), Shape(d_kv=d_value or d_kv)
+        self.query = projection(model, heads | keys, gain=1.0 if scale_scores else d_kv**-0.5)
+        self.key = projection(model, memory_heads | keys)
+        self.value = projection(model, memory_heads | values)
+        self.output = projection(heads | values, model)
+
+    def _attend(
+        self,
+        query: NamedTensor,
+        key: NamedTensor,
+        value: NamedTensor,
+        mask: NamedTensor,
+        bias: NamedTensor | None,
+        context: Context,
+    ) -> NamedTensor:
+        """[batch, heads, length, d_kv], from queries along `length` and the rest along `memory_length`."""
+        if self.group_size > 1:
+            group = arange("heads", self.num_heads) // self.group_size
+            key, value = take(key, "memory_heads", group), take(value, "memory_heads", group)
+        if self.scale_scores:
+            query = query * query.shape["d_kv"] ** -0.5
+        scores = einsum(query, key, over="d_kv", dtype=jnp.float32)
+        scores = where(mask, scores if bias is None else scores + bias, _HIDDEN)
+        probabilities = context.dropout(softmax(scores, "memory_length"), self.dropout_rate)
+        return einsum(probabilities.astype(value.dtype), value, over="memory_length")
+
+
+def _heads_first(x: NamedTensor) -> NamedTensor:
+    """The order in which attention's products read a tensor without copying it, which matters for a cache."""
+    trailing = [name for name in ("length", "memory_length", "d_kv") if name in x.names]
+    return x.transpose(*x.shape.without(*trailing), *trailing)
+
+
+class SelfAttention(_Attention):
+    """Attention among the tokens of a stack, as far as the context's mask allows."""
+
+    def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
+        query, key = self.query(x), self.key(x)
+        if context.positions is not None:
+            query, key = (context.positions.rotate(y, context.position) for y in (query, key))
+        key = context.remember("key", _heads_first(key))
+        value = context.remember("value", _heads_first(self.value(x)))
+        return self.output(self._attend(query, key, value, context.mask, context.bias, context))
+
+
+class CrossAttention(_Attention):
+    """Attention from a decoder to the encoder's output for the same segment."""
+
+    def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
+        memory = context.memory
+        if memory is None:
+            raise UserError(
+                "CrossAttention has no encoder to attend to. Use it in a Bitransformer's decoder."
+            )
+        cache = {} if context.cache is None else context.cache
+        if not cache:
+            cache.update(
+                key=_heads_first(self.key(memory.states)), value=_heads_first(self.value(memory.states))
+            )
+        mask = context.segment == memory.segment
+        attended = self._attend(self.query(x), cache["key"], cache["value"], mask, None, context)
+        # With every key hidden, the softmax would spread evenly over the other examples of the row.
+        return self.output(where(mask.any("memory_length"), attended, 0))

@@ -1,0 +1,18 @@
+"""Dropout as a sublayer."""
+
+from flax import nnx
+
+from meshlm.errors import require_fraction
+from meshlm.layers.context import Context
+from meshlm.mesh import NamedTensor
+
+
+class Dropout(nnx.Module):
+    """Zeroes a share `rate` of the values while training, and scales up the rest."""
+
+    def __init__(self, d_model: int, *, rate: float = 0.0) -> None:
+        require_fraction(rate=rate)
+        self.rate = rate
+
+    def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
+        return context.dropout(x, self.rate)

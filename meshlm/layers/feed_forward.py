@@ -1,0 +1,54 @@
+"""Plain and gated feed-forward layers."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+from flax import nnx
+
+from meshlm.errors import require_fraction, require_positive
+from meshlm.layers.context import Context
+from meshlm.layers.linear import Linear
+from meshlm.mesh import NamedTensor, Shape, lift
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+}
+
+
+class FeedForward(nnx.Module):
+    """output(activation(hidden(x))), or if gated, output(activation(gate(x)) * hidden(x)).
+
+    Args:
+        d_ff: the width of the hidden layer.
+        activation: "gelu" is the tanh form.
+        dropout_rate: on the hidden layer.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        d_ff: int,
+        activation: Literal["relu", "gelu", "gelu_exact", "silu"] = "relu",
+        gated: bool = False,
+        use_bias: bool = False,
+        dropout_rate: float = 0.0,
+    ) -> None:
+        require_positive(d_ff=d_ff)
+        require_fraction(dropout_rate=dropout_rate)
+        self.activation = activation
+        self.dropout_rate = dropout_rate
+        narrow, wide = Shape(d_model=d_model), Shape(d_ff=d_ff)
+        self.gate = Linear(narrow, wide, use_bias=use_bias) if gated else None
+        self.hidden = Linear(narrow, wide, use_bias=use_bias)
+        self.output = Linear(wide, narrow, use_bias=use_bias)
+
+    def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
+        activate = lift(_ACTIVATIONS[self.activation])
+        hidden = activate(self.hidden(x)) if self.gate is None else activate(self.gate(x)) * self.hidden(x)
+        return self.output(context.dropout(hidden, self.dropout_rate))

@@ -1,0 +1,133 @@
+"""Ways to tell a stack where its tokens stand."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from meshlm.errors import UserError, require_positive
+from meshlm.layers.weights import weight
+from meshlm.mesh import NamedTensor, Shape, concatenate, lift, named, take
+
+
+class Positions(nnx.Module):
+    """No position encoding. A subclass overrides whichever of the three hooks it needs.
+
+    Attributes:
+        max_length: the longest example it can encode, or None for any.
+    """
+
+    max_length: int | None = None
+
+    def __init__(self, d_model: int, num_heads: int) -> None:
+        pass
+
+    def embed(self, x: NamedTensor, position: NamedTensor) -> NamedTensor:
+        """Changes the embeddings [batch, length, d_model] before the first layer."""
+        return x
+
+    def rotate(self, x: NamedTensor, position: NamedTensor) -> NamedTensor:
+        """Changes the queries or keys of self-attention, which have `d_kv` last."""
+        return x
+
+    def bias(self, offset: NamedTensor) -> NamedTensor | None:
+        """What to add to the scores of self-attention, given how far each key stands after each query."""
+        return None
+
+
+PositionsFactory = Callable[[int, int], Positions]
+
+
+class LearnedPositions(Positions):
+    """Adds a learned vector for each position, which starts normal with this `deviation`."""
+
+    def __init__(
+        self, d_model: int, num_heads: int, *, max_length: int = 512, deviation: float = 1.0
+    ) -> None:
+        require_positive(max_length=max_length)
+        self.max_length = max_length
+        self.table = weight(
+            Shape(positions=max_length, d_model=d_model), jax.nn.initializers.normal(deviation)
+        )
+
+    def embed(self, x: NamedTensor, position: NamedTensor) -> NamedTensor:
+        return x + take(self.table.read(), "positions", position).astype(x.dtype)
+
+
+def _angles(position: NamedTensor, name: str, size: int, base: float) -> NamedTensor:
+    frequencies = base ** (-np.arange(0, size, 2) / size)
+    return position.astype(jnp.float32) * named(jnp.asarray(frequencies, jnp.float32), name)
+
+
+class SinusoidalPositions(Positions):
+    """Adds sines (the first half of `d_model`) and cosines of the position (Vaswani et al. 2017)."""
+
+    def __init__(self, d_model: int, num_heads: int, *, base: float = 10000.0) -> None:
+        if d_model % 2:
+            raise UserError(f"Sinusoidal positions need an even d_model, not {d_model}.")
+        self.base = base
+
+    def embed(self, x: NamedTensor, position: NamedTensor) -> NamedTensor:
+        angles = _angles(position, "d_model", x.shape["d_model"], self.base)
+        return x + concatenate([lift(jnp.sin)(angles), lift(jnp.cos)(angles)], "d_model").astype(x.dtype)
+
+
+class RotaryPositions(Positions):
+    """Rotates queries and keys (Su et al. 2021). Element i of `d_kv` pairs with element i + d_kv / 2."""
+
+    def __init__(self, d_model: int, num_heads: int, *, base: float = 10000.0) -> None:
+        self.base = base
+
+    def rotate(self, x: NamedTensor, position: NamedTensor) -> NamedTensor:
+        half, odd = divmod(x.shape["d_kv"], 2)
+        if odd:
+            raise UserError(f"Rotary positions need an even d_kv, not {x.shape['d_kv']}.")
+        angles = _angles(position, "d_kv", 2 * half, self.base)
+        sine, cosine = lift(jnp.sin)(angles), lift(jnp.cos)(angles)
+        first, second = x.select(d_kv=slice(half)), x.select(d_kv=slice(half, None))
+        rotated = [first * cosine - second * sine, second * cosine + first * sine]
+        return concatenate(rotated, "d_kv").astype(x.dtype)
+
+
+class RelativePositions(Positions):
+    """T5's learned bias for each head and bucket of distance, shared by the layers of a stack.
+
+    Args:
+        bidirectional: whether keys after the query get buckets of their own. Encoders and prefix models
+            need that.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        *,
+        num_buckets: int = 32,
+        max_distance: int = 128,
+        bidirectional: bool = False,
+    ) -> None:
+        if not 4 <= num_buckets < (4 if bidirectional else 2) * max_distance:
+            raise UserError(
+                f"num_buckets is {num_buckets}: it must be at least 4, and leave fewer exact distances "
+                f"than max_distance ({max_distance})."
+            )
+        self.num_buckets, self.max_distance, self.bidirectional = num_buckets, max_distance, bidirectional
+        self.table = weight(Shape(heads=num_heads, buckets=num_buckets), jax.nn.initializers.glorot_uniform())
+
+    def buckets(self, offset: NamedTensor) -> NamedTensor:
+        """Half of the buckets hold one distance each. The rest widen geometrically up to `max_distance`."""
+        count = self.num_buckets // 2 if self.bidirectional else self.num_buckets
+        exact = count // 2
+        # A table made on the host, since a device's logarithm can round across the edge of a bucket.
+        far = np.arange(exact, self.max_distance + 1, dtype=np.float32)
+        steps = np.log(far / exact) / np.float32(math.log(self.max_distance / exact)) * (count - exact)
+        table = np.concatenate([np.arange(exact), np.minimum(exact + steps.astype(np.int32), count - 1)])
+        distance = lift(jnp.clip)(abs(offset) if self.bidirectional else -offset, 0, self.max_distance)
+        bucket = take(named(jnp.asarray(table, jnp.int32), "distance"), "distance", distance)
+        return bucket + (offset > 0) * count if self.bidirectional else bucket
+
+    def bias(self, offset: NamedTensor) -> NamedTensor:
+        return take(self.table.read(), "buckets", self.buckets(offset))

@@ -1,0 +1,64 @@
+"""Counter-based random numbers, which do not depend on the layout or on how a batch is divided."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshlm.mesh import NamedTensor, Shape, arange, lift, where
+
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """MurmurHash3's 32-bit finalizer: a bijection in which each bit affects every other."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Randomness:
+    """A key for each row. A draw is a hash of that key and of the element's index in the row.
+
+    The hash costs a few integer operations, fuses into whatever uses it, and need not be stored for
+    the backward pass. It is for dropout and sampling, not for secrets.
+    """
+
+    key: NamedTensor
+
+    @classmethod
+    def seeded(cls, seed: Any) -> Randomness:
+        return cls(NamedTensor(jnp.zeros((), jnp.uint32), ())).fold(seed)
+
+    def fold(self, *parts: Any) -> Randomness:
+        """An independent stream for each value of `parts`: names, integers, or named tensors of integers."""
+        key = self.key
+        for part in parts:
+            if isinstance(part, str):
+                part = zlib.crc32(part.encode())
+            part = np.uint32(part % 2**32) if isinstance(part, int) else part.astype(jnp.uint32)
+            key = lift(lambda key, part: _mix(_mix(key + _GOLDEN_RATIO) ^ part))(key, part)
+        return Randomness(key)
+
+    def bits(self, shape: Shape) -> NamedTensor:
+        """32 random bits for each element."""
+        counter, stride = self.key, int(_GOLDEN_RATIO)
+        for name in sorted(shape.without(*self.key.names), reverse=True):
+            counter = counter + arange(name, shape[name], jnp.uint32) * np.uint32(stride)
+            stride = stride * shape[name] % 2**32
+        return lift(_mix)(counter.broadcast_to(shape))
+
+    def uniform(self, shape: Shape) -> NamedTensor:
+        """Float32 values strictly between 0 and 1."""
+        return lift(lambda bits: ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23)(self.bits(shape))
+
+    def dropout(self, x: NamedTensor, rate: float) -> NamedTensor:
+        keep = self.bits(x.shape) >= np.uint32(rate * 2**32)
+        return where(keep, x * (1 / (1 - rate)), 0)

@@ -1,0 +1,160 @@
+"""A stack of blocks, composed from lists of layers and sublayers."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from meshlm.errors import UserError, require_positive
+from meshlm.layers.context import Context, Layer, LayerFactory
+from meshlm.layers.dropout import Dropout
+from meshlm.layers.norms import RMSNorm
+from meshlm.layers.positions import Positions, PositionsFactory
+from meshlm.layers.weights import stacked
+from meshlm.mesh import NamedTensor, constrain, is_named, unstack, where
+
+_RESIDUAL = "residual"
+
+
+def _name_of(layer: Layer) -> str:
+    """RMSNorm is `rms_norm` in the paths of weights."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(layer).__name__).lower()
+
+
+class _Chain(nnx.Module):
+    """Named layers applied in turn. A step of None adds the chain's input."""
+
+    def __init__(self, steps: Sequence[tuple[str, Layer | None]]) -> None:
+        order: list[str] = []
+        for name, layer in steps:
+            repeats = sum(re.fullmatch(rf"{name}(_\d+)?", earlier) is not None for earlier in order)
+            order.append(f"{name}_{repeats + 1}" if repeats else name)
+            setattr(self, order[-1], layer)
+        self.order = tuple(order)
+
+    def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
+        start = x
+        for name in self.order:
+            layer = getattr(self, name)
+            with jax.named_scope(name):
+                x = x + start if layer is None else layer(x, context.within(name))
+        return constrain(x.transpose(*start.names).astype(start.dtype))
+
+
+class LayerStack(nnx.Module):
+    """`num_layers` blocks, each of which applies every one of `layers`, wrapped in `sublayers`.
+
+    The blocks' weights are always stored stacked along `layers`. Scanning and rematerialization change
+    only how the stack is compiled: not its weights, its checkpoints or its results.
+
+    Args:
+        layers: the layers of a block.
+        sublayers: what happens around each layer, in order. "layer" stands for the layer itself, and
+            "residual" adds what the first sublayer was given.
+        initial_sublayers: applied before the first block.
+        final_sublayers: applied after the last block.
+        positions: the position encoding.
+        scan: compile one block and loop over it, so that compile time does not grow with depth.
+        rematerialize: keep only each block's input for the backward pass, and compute the rest again.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        layers: Sequence[LayerFactory],
+        num_layers: int,
+        sublayers: Sequence[LayerFactory | Literal["layer", "residual"]] = (
+            RMSNorm,
+            "layer",
+            Dropout,
+            "residual",
+        ),
+        initial_sublayers: Sequence[LayerFactory] = (Dropout,),
+        final_sublayers: Sequence[LayerFactory] = (RMSNorm, Dropout),
+        positions: PositionsFactory = Positions,
+        scan: bool = False,
+        rematerialize: bool = False,
+    ) -> None:
+        require_positive(num_layers=num_layers)
+        if list(sublayers).count("layer") != 1:
+            raise UserError("LayerStack.sublayers must have 'layer' once, where the layer itself is applied.")
+        self.num_layers, self.scan, self.rematerialize = num_layers, scan, rematerialize
+
+        def step(sublayer: LayerFactory | str, layer: Layer | None = None) -> tuple[str, Layer | None]:
+            if isinstance(sublayer, str):
+                return sublayer, None if sublayer == _RESIDUAL else layer
+            made = sublayer(d_model)
+            return _name_of(made), made
+
+        made = [factory(d_model) for factory in layers]
+        block = _Chain(
+            [(_name_of(layer), _Chain([step(each, layer) for each in sublayers])) for layer in made]
+        )
+        self.blocks = nnx.data(stacked(block, num_layers))
+        self.initial = _Chain([step(each) for each in initial_sublayers])
+        self.final = _Chain([step(each) for each in final_sublayers])
+        num_heads = next((layer.num_heads for layer in made if hasattr(layer, "num_heads")), 1)
+        self.positions = positions(d_model, num_heads)
+
+    def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
+        """Maps embeddings [batch, length, d_model] to final states, which are zero on padding."""
+        context = dataclasses.replace(
+            context, positions=self.positions, bias=self.positions.bias(context.offset)
+        )
+        x = self.initial(self.positions.embed(x, context.position), context.within("initial"))
+        x = self._apply_blocks(x, context.within("blocks"))
+        return where(context.segment > 0, self.final(x, context.within("final")), 0)
+
+    def unstack(self) -> None:
+        """Splits the blocks' weights now, so that a decoding loop does not do so at every step."""
+        if not self.scan:
+            self.blocks = nnx.data(self._separate_blocks())
+
+    def _separate_blocks(self) -> list[_Chain]:
+        if isinstance(self.blocks, list):
+            return self.blocks
+        weights, structure = jax.tree.flatten(self.blocks, is_leaf=is_named)
+        slices = [unstack(each, "layers") for each in weights]
+        return [structure.unflatten([each[i] for each in slices]) for i in range(self.num_layers)]
+
+    def _apply_blocks(self, x: NamedTensor, context: Context) -> NamedTensor:
+        def apply(x: NamedTensor, block: _Chain, index: Any, cache: Any) -> tuple[NamedTensor, Any]:
+            randomness = context.randomness and context.randomness.fold(index)
+            return block(x, dataclasses.replace(context, randomness=randomness, cache=cache)), cache
+
+        if self.rematerialize:
+            apply = jax.checkpoint(apply, prevent_cse=not self.scan)
+        if self.scan:
+            return self._scan(apply, x, context.cache)
+        for index, block in enumerate(self._separate_blocks()):
+            x, cache = apply(x, block, jnp.int32(index), context.within(str(index)).cache)
+            if context.cache is not None:
+                context.cache[str(index)] = cache
+        return x
+
+    def _scan(self, apply: Callable[..., Any], x: NamedTensor, cache: dict[str, Any] | None) -> NamedTensor:
+        def body(x: NamedTensor, sliced: Any) -> tuple[NamedTensor, Any]:
+            x, cache = apply(x, *_renamed(sliced, lambda names: names[1:]))
+            return x, _renamed(cache, lambda names: ("layers", *names))
+
+        x, new_cache = jax.lax.scan(body, x, (self.blocks, jnp.arange(self.num_layers), cache))
+        if cache is not None:
+            cache.update(new_cache)
+        return x
+
+
+StackFactory = Callable[[int], LayerStack]
+
+
+def _renamed(tree: Any, rename: Callable[[tuple[str, ...]], tuple[str, ...]]) -> Any:
+    """`lax.scan` slices and stacks arrays, and leaves their names to be put right."""
+    return jax.tree.map(
+        lambda x: NamedTensor(x.array, rename(x.names)) if is_named(x) else x, tree, is_leaf=is_named
+    )

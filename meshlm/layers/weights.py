@@ -1,0 +1,97 @@
+"""Weights are declared by layers and made later, in place on the mesh.
+
+A new module holds only shapes, so building one costs nothing whatever its size. Values travel as a flat
+map from path to named tensor, which is what optimizers, checkpoints and importers see.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from meshlm.mesh import Layout, NamedTensor, Shape, constrain
+
+Weights = dict[str, NamedTensor]
+Initializer = Callable[[jax.Array, tuple[int, ...]], jax.Array]
+"""A function of a key and a shape, like those in `jax.nn.initializers`."""
+
+_Module = TypeVar("_Module", bound=nnx.Module)
+
+
+class Weight(nnx.Param):
+    """A trainable float32 named tensor. Make one with `weight`."""
+
+    def read(self, dtype: DTypeLike = jnp.float32) -> NamedTensor:
+        """The value, cast and then laid out for computing: under FSDP, this is where it is gathered."""
+        return constrain(self.get_value().astype(dtype))
+
+
+def weight(shape: Shape, initializer: Initializer) -> Weight:
+    """Declares a weight. Assign it to an attribute of a module."""
+    placeholder = NamedTensor(jax.ShapeDtypeStruct(shape.sizes, jnp.float32), shape.names)
+    return Weight(placeholder, initializer=initializer)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stacked:
+    initializer: Initializer
+
+    def __call__(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        # Layer i starts the same whatever the depth, which keeps ablations of depth comparable.
+        return jax.vmap(lambda i: self.initializer(jax.random.fold_in(key, i), shape[1:]))(
+            jnp.arange(shape[0])
+        )
+
+
+def stacked(module: _Module, count: int) -> _Module:
+    """`count` copies of a new module as one, whose weights have a leading `layers` dimension."""
+
+    def stack(old: Weight) -> Weight:
+        return weight(Shape(layers=count) | old.get_value().shape, _Stacked(old.initializer))
+
+    return jax.tree.map(stack, module, is_leaf=lambda node: isinstance(node, Weight))
+
+
+def _declared(module: nnx.Module) -> dict[str, Weight]:
+    return {"/".join(map(str, path)): node for path, node in nnx.to_flat_state(nnx.state(module, Weight))}
+
+
+def weights_of(module: nnx.Module) -> Weights:
+    """A module's weights by path. Until `with_weights` gives it values, they are only shapes."""
+    return {path: declared.get_value() for path, declared in _declared(module).items()}
+
+
+def with_weights(module: _Module, weights: Weights) -> _Module:
+    """A copy of the module that holds these values."""
+    module = nnx.clone(module)
+    for path, declared in _declared(module).items():
+        declared.set_value(weights[path])
+    return module
+
+
+def initializer_of(module: nnx.Module, layout: Layout) -> Callable[[int], Weights]:
+    """A compiled function from a seed to first values. Each device makes only its own shards."""
+
+    def initialize(seed: int) -> Weights:
+        weights = {}
+        for path, declared in _declared(module).items():
+            shape = declared.get_value().shape
+            key = jax.random.fold_in(jax.random.key(seed), jnp.uint32(zlib.crc32(path.encode())))
+            weights[path] = NamedTensor(
+                declared.initializer(key, shape.sizes).astype(jnp.float32), shape.names
+            )
+        return weights
+
+    return jax.jit(initialize, out_shardings=layout.stored_shardings(weights_of(module)))
+
+
+def initial_weights(module: nnx.Module, layout: Layout, seed: int = 0) -> Weights:
+    """First values, which depend on the seed and each weight's path and not on the layout."""
+    return initializer_of(module, layout)(seed)

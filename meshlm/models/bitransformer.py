@@ -1,0 +1,63 @@
+"""An encoder-decoder."""
+
+from collections.abc import Mapping
+
+from meshlm.errors import UserError
+from meshlm.features import Features, Tokens
+from meshlm.layers import Context, Embedding, Memory, Randomness
+from meshlm.layers.embedding import EmbeddingFactory
+from meshlm.layers.stack import StackFactory
+from meshlm.mesh import constrain
+from meshlm.models.model import ComputeType, Model, check_length
+
+
+class Bitransformer(Model):
+    """An encoder reads `inputs`, and a decoder that attends to it predicts `targets`.
+
+    Args:
+        num_ids: the size of the targets' vocabulary.
+        num_input_ids: the size of the inputs' vocabulary, if they have their own.
+        shared_embedding: whether both stacks use one table when they have one vocabulary.
+    """
+
+    def __init__(
+        self,
+        num_ids: int,
+        num_input_ids: int | None = None,
+        *,
+        d_model: int,
+        encoder: StackFactory,
+        decoder: StackFactory,
+        embedding: EmbeddingFactory = Embedding,
+        shared_embedding: bool = True,
+        start_id: int = 0,
+        dtype: ComputeType = "float32",
+    ) -> None:
+        self.start_id, self.dtype = start_id, dtype
+        self.embedding = embedding(num_ids, d_model)
+        shared = shared_embedding and num_input_ids is None
+        self.input_embedding = None if shared else embedding(num_input_ids or num_ids, d_model, False)
+        self.encoder = encoder(d_model)
+        self.decoder = decoder(d_model)
+
+    def encode(self, inputs: Tokens, randomness: Randomness | None = None) -> Memory:
+        mask = inputs.self_attention_mask(causal=False)
+        randomness = randomness and randomness.fold("encoder")
+        context = Context.over(inputs.segment, inputs.position, mask, randomness=randomness)
+        states = self.encoder((self.input_embedding or self.embedding).embed(inputs.ids, self.dtype), context)
+        return Memory(*(constrain(x.rename(length="memory_length")) for x in (states, inputs.segment)))
+
+    def condition(self, features: Features, randomness: Randomness | None) -> tuple[Tokens, Memory]:
+        return Tokens.of(features, "targets"), self.encode(Tokens.of(features, "inputs"), randomness)
+
+    def check_lengths(self, lengths: Mapping[str, int]) -> None:
+        if "inputs" not in lengths:
+            raise UserError(
+                "A Bitransformer needs inputs, and this problem has only targets. Use a paired source, "
+                "set Problem.noise = @SpanCorruption(), or use a Unitransformer."
+            )
+        check_length(self.encoder, lengths["inputs"])
+        check_length(self.decoder, lengths["targets"])
+
+    def room(self, input_length: int) -> int | None:
+        return self.decoder.positions.max_length

@@ -1,0 +1,87 @@
+"""What every model is: a decoder that predicts tokens, and a way to condition it on a batch."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from flax import nnx
+
+from meshlm.errors import UserError
+from meshlm.features import Features, Tokens
+from meshlm.layers import Context, Embedding, LayerStack, Memory, Randomness
+from meshlm.mesh import NamedTensor
+
+ComputeType = Literal["float32", "bfloat16"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """A model's logits [batch, length, vocab] for `labels`, whose `weight` says which are scored."""
+
+    logits: NamedTensor
+    labels: Tokens
+
+
+class Model(nnx.Module):
+    """The part that objectives, evaluation and decoding rely on, so that none asks which model it has.
+
+    Attributes:
+        embedding: of the decoder's tokens, and the source of logits.
+        decoder: the causal stack.
+        dtype: the type of activations. Weights are float32 either way.
+        start_id: the first token that the decoder reads, or None if it starts from the example's own.
+        open_inputs: whether tokens that came from `inputs` see each other in both directions.
+    """
+
+    embedding: Embedding
+    decoder: LayerStack
+    dtype: ComputeType
+    start_id: int | None
+    open_inputs: bool = False
+
+    def condition(self, features: Features, randomness: Randomness | None) -> tuple[Tokens, Memory | None]:
+        """The tokens that the decoder is to predict, and what else it may attend to."""
+        raise NotImplementedError
+
+    def check_lengths(self, lengths: Mapping[str, int]) -> None:
+        """Refuses features whose rows are longer than the model has positions for."""
+        raise NotImplementedError
+
+    def room(self, input_length: int) -> int | None:
+        """The most target tokens that can follow an input of this length, or None for any number."""
+        raise NotImplementedError
+
+    def __call__(self, features: Features, randomness: Randomness | None = None) -> Prediction:
+        """Predicts each target from those before it. Dropout is on if there is `randomness`."""
+        labels, memory = self.condition(features, randomness)
+        tokens = labels.shifted(self.start_id)
+        context = self.context(tokens, memory, randomness)
+        logits = self.embedding.logits(self.decode(tokens.ids, context))
+        return Prediction(logits, dataclasses.replace(labels, weight=tokens.weight))
+
+    def context(
+        self,
+        tokens: Tokens,
+        memory: Memory | None,
+        randomness: Randomness | None = None,
+        cache: dict[str, Any] | None = None,
+    ) -> Context:
+        """The decoder's context for a pass over whole rows of shifted tokens."""
+        mask = tokens.self_attention_mask(causal=True, open_inputs=self.open_inputs)
+        randomness = randomness and randomness.fold("decoder")
+        return Context.over(
+            tokens.segment, tokens.position, mask, memory=memory, randomness=randomness, cache=cache
+        )
+
+    def decode(self, ids: NamedTensor, context: Context) -> NamedTensor:
+        """The decoder's final states [batch, length, d_model]."""
+        return self.decoder(self.embedding.embed(ids, self.dtype), context)
+
+
+def check_length(stack: LayerStack, length: int) -> None:
+    limit = stack.positions.max_length
+    if limit is not None and length > limit:
+        raise UserError(
+            f"Rows of {length} tokens are longer than the model's {limit} learned positions. "
+            "Lower sequence_length, or raise LearnedPositions.max_length."
+        )

@@ -1,0 +1,62 @@
+"""A language model with one stack."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from meshlm.errors import UserError
+from meshlm.features import Features, Tokens, text2self
+from meshlm.layers import Embedding, Randomness
+from meshlm.layers.embedding import EmbeddingFactory
+from meshlm.layers.stack import StackFactory
+from meshlm.mesh import where
+from meshlm.models.model import ComputeType, Model, check_length
+
+
+class Unitransformer(Model):
+    """A causal or prefix language model. If a batch has `inputs`, text2self puts them before their targets.
+
+    Args:
+        num_ids: the size of the vocabulary.
+        num_input_ids: the size of a separate vocabulary for inputs, which one stack cannot have.
+        open_inputs: let inputs see each other in both directions, which makes it a prefix language model.
+        loss_on_inputs: also learn to predict the inputs.
+    """
+
+    def __init__(
+        self,
+        num_ids: int,
+        num_input_ids: int | None = None,
+        *,
+        d_model: int,
+        stack: StackFactory,
+        embedding: EmbeddingFactory = Embedding,
+        open_inputs: bool = False,
+        loss_on_inputs: bool = False,
+        start_id: int | None = 0,
+        dtype: ComputeType = "float32",
+    ) -> None:
+        if num_input_ids is not None:
+            raise UserError("A Unitransformer has one vocabulary. Set Problem.input_vocabulary = None.")
+        if open_inputs and loss_on_inputs:
+            raise UserError(
+                "With open_inputs a model sees the inputs it would predict. Turn off loss_on_inputs."
+            )
+        self.open_inputs, self.loss_on_inputs = open_inputs, loss_on_inputs
+        self.start_id, self.dtype = start_id, dtype
+        self.embedding = embedding(num_ids, d_model)
+        self.decoder = stack(d_model)
+
+    def condition(self, features: Features, randomness: Randomness | None) -> tuple[Tokens, None]:
+        if "inputs" not in features:
+            return Tokens.of(features, "targets"), None
+        tokens = text2self(features)
+        if not self.loss_on_inputs:
+            tokens = dataclasses.replace(tokens, weight=where(tokens.is_input, 0.0, tokens.weight))
+        return tokens, None
+
+    def check_lengths(self, lengths: Mapping[str, int]) -> None:
+        check_length(self.decoder, sum(lengths.values()))
+
+    def room(self, input_length: int) -> int | None:
+        limit = self.decoder.positions.max_length
+        return None if limit is None else limit - input_length
