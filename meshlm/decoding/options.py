@@ -1,0 +1,72 @@
+"""The settings of decoding."""
+
+import dataclasses
+import math
+
+from meshlm.decoding.beam_search import BeamSearch
+from meshlm.decoding.sampling import Sampling
+from meshlm.decoding.search import Search
+from meshlm.errors import UserError, require_positive
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """How outputs are chosen. The default is greedy.
+
+    Attributes:
+        max_decode_length: the most new tokens, EOS included.
+        max_length_ratio: if set, an output is also capped at this times its input's tokens, plus 10.
+        temperature: above 0, sample. `top_k` and `top_p` then narrow the choice, in that order.
+        beam_size: above 1, search with a beam. `alpha` is its length penalty, and `n_best` how many to keep.
+        seed: with the line's number, it fixes what is sampled.
+        batch_size: how many lines are decoded or scored at once. It does not change results.
+    """
+
+    max_decode_length: int = 128
+    max_length_ratio: float | None = None
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    beam_size: int = 1
+    alpha: float = 0.6
+    n_best: int = 1
+    seed: int = 0
+    batch_size: int = 64
+
+    def __post_init__(self) -> None:
+        names = (
+            "max_decode_length",
+            "max_length_ratio",
+            "top_k",
+            "top_p",
+            "beam_size",
+            "n_best",
+            "batch_size",
+        )
+        require_positive(**{name: getattr(self, name) for name in names})
+        if self.temperature < 0 or self.alpha < 0 or (self.top_p or 0) > 1:
+            raise UserError("temperature and alpha must be 0 or more, and top_p at most 1.")
+        if self.temperature > 0 and self.beam_size > 1:
+            raise UserError("Beam search does not sample. Set beam_size = 1 or temperature = 0.")
+        if self.temperature == 0 and (self.top_k or self.top_p):
+            raise UserError(
+                "top_k and top_p do nothing at temperature 0. Set temperature above 0, or unset them."
+            )
+        if self.n_best > self.beam_size:
+            raise UserError(f"n_best ({self.n_best}) cannot be more than beam_size ({self.beam_size}).")
+
+    def search(self, eos_id: int) -> Search:
+        steps = self.max_decode_length
+        if self.beam_size > 1:
+            return BeamSearch(
+                eos_id=eos_id, max_steps=steps, width=self.beam_size, alpha=self.alpha, n_best=self.n_best
+            )
+        return Sampling(
+            eos_id=eos_id, max_steps=steps, temperature=self.temperature, top_k=self.top_k, top_p=self.top_p
+        )
+
+    def limit(self, input_length: int) -> int:
+        """The most new tokens for an input of this length."""
+        if self.max_length_ratio is None:
+            return self.max_decode_length
+        return min(self.max_decode_length, math.floor(self.max_length_ratio * input_length + 10))
