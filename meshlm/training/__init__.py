@@ -1,0 +1,31 @@
+"""The training step, the loop around it, and checkpoints."""
+
+from meshlm.training.checkpoints import CheckpointStore
+from meshlm.training.events import (
+    Callback,
+    CancelBatch,
+    CancelEpoch,
+    CancelFit,
+    CancelTraining,
+    CancelValidation,
+)
+from meshlm.training.loop import Loop
+from meshlm.training.progress import Diverged, Progress, Timetable
+from meshlm.training.step import Optimization, TrainState, TrainStep
+
+__all__ = [
+    "Callback",
+    "CancelBatch",
+    "CancelEpoch",
+    "CancelFit",
+    "CancelTraining",
+    "CancelValidation",
+    "CheckpointStore",
+    "Diverged",
+    "Loop",
+    "Optimization",
+    "Progress",
+    "Timetable",
+    "TrainState",
+    "TrainStep",
+]

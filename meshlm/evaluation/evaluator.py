@@ -1,0 +1,135 @@
+"""Evaluation of a whole split."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshlm.data import Dataset, Example
+from meshlm.decoding import Predictor
+from meshlm.decoding.scoring import TokenResults, score_tokens
+from meshlm.evaluation.metrics import Metric
+from meshlm.features import Features
+from meshlm.layers import Weights, with_weights
+from meshlm.mesh import Layout
+from meshlm.models import Model
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))
+
+
+def describe_metrics(metrics: Mapping[str, Any]) -> str:
+    """The numbers among the metrics, on one line."""
+    numbers = {name: value for name, value in metrics.items() if not isinstance(value, str)}
+    return "  ".join(
+        f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.5g}" for name, x in numbers.items()
+    )
+
+
+class Tally:
+    """Sums for each example of a split, in float64."""
+
+    def __init__(self, num_examples: int) -> None:
+        self.log_probability, self.correct, self.tokens = np.zeros((3, num_examples))
+
+    def add(self, results: TokenResults) -> None:
+        results = jax.device_get(results)
+        scored = results.weight > 0
+        example = results.example[scored]
+        np.add.at(self.log_probability, example, results.log_probability[scored].astype(np.float64))
+        np.add.at(self.correct, example, results.correct[scored].astype(np.float64))
+        np.add.at(self.tokens, example, 1.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """The metrics of a split, and columns with a value for each example."""
+
+    metrics: dict[str, Any]
+    columns: dict[str, Sequence[Any]]
+
+    def per_example(self) -> Iterator[dict[str, Any]]:
+        for number, values in enumerate(zip(*self.columns.values(), strict=True)):
+            yield {"example": number, **dict(zip(self.columns, values, strict=True))}
+
+
+@dataclasses.dataclass(frozen=True)
+class TextEvaluation:
+    """What it takes to decode a split and compare the outputs with its references."""
+
+    predictor: Predictor
+    examples: Sequence[Example]
+    metrics: Sequence[Metric]
+
+    def __call__(self, weights: Weights) -> Results:
+        inputs, references = (
+            [each.inputs or "" for each in self.examples],
+            [each.targets for each in self.examples],
+        )
+        with self.predictor.using(weights):
+            found = [best[0] for best in self.predictor.stream(inputs)]
+        outputs = [each.text for each in found]
+        metrics: dict[str, Any] = {}
+        columns: dict[str, Sequence[Any]] = {"input": inputs, "output": outputs, "references": references}
+        for metric in self.metrics:
+            scores = metric(outputs, references)
+            metrics |= scores.overall
+            columns |= scores.per_example
+        return Results(metrics | {"capped_outputs": sum(each.capped for each in found)}, columns)
+
+
+class Evaluator:
+    """Measures the plain negative log-likelihood of every token of a split, and any metrics of text."""
+
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        dataset: Dataset,
+        batch_size: int,
+        text: TextEvaluation | None = None,
+    ) -> None:
+        self.layout, self.dataset, self.text = layout, dataset, text
+        self.batches = dataset.evaluation_batches(batch_size)
+
+        def infer(weights: Weights, features: Features) -> TokenResults:
+            with layout.active():
+                return score_tokens(with_weights(model, weights), features)
+
+        self.infer = jax.jit(infer)
+
+    @property
+    def metric_names(self) -> list[str]:
+        of_text = [name for metric in (self.text.metrics if self.text else ()) for name in metric.names]
+        return ["loss", "perplexity", "accuracy", *of_text]
+
+    def __call__(self, weights: Weights) -> Results:
+        tally = self.new_tally()
+        for batch in self.batches:
+            tally.add(self.infer(weights, self.layout.place(batch)))
+        return self.finish(weights, tally)
+
+    def new_tally(self) -> Tally:
+        return Tally(self.dataset.num_examples)
+
+    def finish(self, weights: Weights, tally: Tally) -> Results:
+        tokens = int(tally.tokens.sum())
+        loss = -float(tally.log_probability.sum()) / tokens if tokens else math.nan
+        metrics = {
+            "loss": loss,
+            "perplexity": perplexity(loss),
+            "accuracy": float(tally.correct.sum()) / max(tokens, 1),
+            "tokens": tokens,
+            "examples": int(np.count_nonzero(tally.tokens)),
+        }
+        columns: dict[str, Sequence[Any]] = {
+            "log_probability": tally.log_probability.tolist(),
+            "tokens": tally.tokens.astype(int).tolist(),
+            "correct": tally.correct.astype(int).tolist(),
+        }
+        text = self.text(weights) if self.text else Results({}, {})
+        return Results(metrics | text.metrics, columns | text.columns)

@@ -1,0 +1,105 @@
+"""Metrics that compare decoded text with the raw references."""
+
+import dataclasses
+import logging
+import statistics
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+
+References = Sequence[Sequence[str]]
+"""For each example, one reference or more."""
+
+
+class Scores(NamedTuple):
+    """Results for the whole split, and lists of results with an entry for each example."""
+
+    overall: dict[str, float | str]
+    per_example: dict[str, list[float]]
+
+
+@runtime_checkable
+class Metric(Protocol):
+    """`names` are the keys of `overall` that can choose the best checkpoint."""
+
+    names: ClassVar[tuple[str, ...]]
+
+    def __call__(self, outputs: Sequence[str], references: References) -> Scores: ...
+
+
+def _sacrebleu_scores(
+    name: str, corpus: Any, sentence: Any, outputs: Sequence[str], references: References
+) -> Scores:
+    # sacreBLEU takes a stream for each reference, with None where an example has fewer.
+    streams = [
+        [each[i] if i < len(each) else None for each in references] for i in range(max(map(len, references)))
+    ]
+    score = corpus.corpus_score(list(outputs), streams).score
+    singles = [sentence.sentence_score(*pair).score for pair in zip(outputs, references, strict=True)]
+    return Scores({name: score, f"{name}_signature": str(corpus.get_signature())}, {name: singles})
+
+
+def _means(per_example: dict[str, list[float]]) -> Scores:
+    return Scores({name: statistics.fmean(values) for name, values in per_example.items()}, per_example)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bleu:
+    """sacreBLEU's corpus BLEU, from 0 to 100."""
+
+    lowercase: bool = False
+    tokenize: str = "13a"
+    names: ClassVar[tuple[str, ...]] = ("bleu",)
+
+    def __call__(self, outputs: Sequence[str], references: References) -> Scores:
+        from sacrebleu import BLEU
+
+        options: dict[str, Any] = {"lowercase": self.lowercase, "tokenize": self.tokenize}
+        return _sacrebleu_scores(
+            "bleu", BLEU(**options), BLEU(**options, effective_order=True), outputs, references
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chrf:
+    """sacreBLEU's chrF, from 0 to 100. A `word_order` of 2 gives chrF++."""
+
+    word_order: int = 0
+    names: ClassVar[tuple[str, ...]] = ("chrf",)
+
+    def __call__(self, outputs: Sequence[str], references: References) -> Scores:
+        from sacrebleu import CHRF
+
+        return _sacrebleu_scores(
+            "chrf", *(CHRF(word_order=self.word_order) for _ in range(2)), outputs, references
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rouge:
+    """The mean F-measure against the best reference, from 0 to 100. rouge-score sees only a-z and 0-9."""
+
+    stem: bool = False
+    names: ClassVar[tuple[str, ...]] = ("rouge1", "rouge2", "rougeL")
+
+    def __call__(self, outputs: Sequence[str], references: References) -> Scores:
+        from rouge_score import rouge_scorer, tokenizers
+
+        tokenizer = tokenizers.DefaultTokenizer(self.stem)
+        if unseen := sum(not tokenizer.tokenize(each[0]) for each in references):
+            logging.getLogger(__name__).warning("ROUGE sees no word in %d references, which score 0.", unseen)
+        scorer = rouge_scorer.RougeScorer(self.names, tokenizer=tokenizer)
+        scores = [scorer.score_multi(*pair) for pair in zip(references, outputs, strict=True)]
+        return _means({name: [100.0 * each[name].fmeasure for each in scores] for name in self.names})
+
+
+@dataclasses.dataclass(frozen=True)
+class ExactMatch:
+    """The share of outputs, from 0 to 1, that equal a reference but for white space at the ends."""
+
+    names: ClassVar[tuple[str, ...]] = ("exact_match",)
+
+    def __call__(self, outputs: Sequence[str], references: References) -> Scores:
+        pairs = zip(outputs, references, strict=True)
+        return _means(
+            {"exact_match": [float(output.strip() in map(str.strip, each)) for output, each in pairs]}
+        )

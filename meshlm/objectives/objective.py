@@ -1,0 +1,68 @@
+"""The objective protocol."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+
+from meshlm.features import Features
+from meshlm.layers import Randomness
+from meshlm.mesh import NamedTensor
+from meshlm.models import Model
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mean:
+    """A sum and the weight to divide it by. Both add up over microbatches and steps before they are divided."""
+
+    total: Any
+    weight: Any
+
+    @classmethod
+    def of(cls, values: NamedTensor, weights: NamedTensor) -> Mean:
+        return cls((values * weights).sum().array, weights.sum().array)
+
+    def value(self) -> jax.Array:
+        """The mean, or 0 if nothing was counted."""
+        return self.total / jnp.where(self.weight > 0, self.weight, 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What an objective makes of a batch.
+
+    Attributes:
+        losses: the loss is the sum of these means, each taken over the global batch.
+        metrics: more means to log. `perplexity` is derived from one called `cross_entropy`.
+        tokens: how many real target tokens were scored.
+        outputs: tensors with a `batch` dimension, for callbacks.
+    """
+
+    losses: dict[str, Mean]
+    metrics: dict[str, Mean]
+    tokens: Any
+    outputs: dict[str, NamedTensor] = dataclasses.field(default_factory=dict)
+
+    def loss(self) -> jax.Array:
+        return sum((part.value() for part in self.losses.values()), jnp.zeros(()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """Where training stands: the steps done so far, the steps in all, and this step's randomness by row."""
+
+    number: jax.Array
+    total: int
+    randomness: Randomness
+
+
+@runtime_checkable
+class Objective(Protocol):
+    """What training minimizes. It is traced once, and called on one microbatch at a time."""
+
+    def __call__(self, model: Model, features: Features, step: Step) -> Outcome: ...

@@ -1,0 +1,54 @@
+"""optax's optimizers, with options that gin can check."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from meshlm.layers import Weights
+
+Optimizer = Callable[[Any], optax.GradientTransformation]
+"""A function from this step's learning rate to a transformation. `optax.lion` is one too."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SGD:
+    momentum: float | None = None
+    nesterov: bool = False
+
+    def __call__(self, learning_rate: Any) -> optax.GradientTransformation:
+        return optax.sgd(learning_rate, self.momentum, self.nesterov)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Adam:
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+
+    def __call__(self, learning_rate: Any) -> optax.GradientTransformation:
+        return optax.adam(learning_rate, self.beta1, self.beta2, self.epsilon)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdamW(Adam):
+    """Adam with decoupled weight decay on matrices. Biases and the scales of norms do not decay."""
+
+    weight_decay: float = 0.01
+
+    def __call__(self, learning_rate: Any) -> optax.GradientTransformation:
+        return optax.adamw(
+            learning_rate,
+            self.beta1,
+            self.beta2,
+            self.epsilon,
+            weight_decay=self.weight_decay,
+            mask=_matrices,
+        )
+
+
+def _matrices(weights: Weights) -> dict[str, bool]:
+    return {
+        path: len(x.shape.without("layers")) > 1 and not path.endswith("/bias") for path, x in weights.items()
+    }

@@ -1,0 +1,15 @@
+"""The callbacks that ship with meshlm."""
+
+from meshlm.training.callbacks.logs import MetricsFile, Reporter, SavedOutputs, TensorBoard
+from meshlm.training.callbacks.progress_bar import ProgressBar
+from meshlm.training.callbacks.selection import Checkpoints, EarlyStopping
+
+__all__ = [
+    "Checkpoints",
+    "EarlyStopping",
+    "MetricsFile",
+    "ProgressBar",
+    "Reporter",
+    "SavedOutputs",
+    "TensorBoard",
+]

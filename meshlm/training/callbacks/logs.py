@@ -1,0 +1,91 @@
+"""Callbacks that record metrics: `metrics.jsonl`, TensorBoard, and decoded outputs."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from meshlm.training.events import Callback
+from meshlm.training.folder import ModelFolder
+from meshlm.training.loop import Loop
+
+
+class Reporter(Callback):
+    """A callback that is told each set of results once."""
+
+    def report(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def on_batch_end(self, loop: Loop) -> None:
+        if loop.metrics is not None:
+            self.report(loop, "train", loop.metrics)
+
+    def on_validation_end(self, loop: Loop) -> None:
+        if loop.metrics is not None:
+            self.report(loop, "validation", loop.metrics)
+
+
+class MetricsFile(Reporter):
+    """Appends a line to `metrics.jsonl` for each log and validation. A value that is not finite is null."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = Path(folder) / "metrics.jsonl"
+
+    def on_fit_start(self, loop: Loop) -> None:
+        """Drops the lines after the restored step, since those steps are about to be taken again."""
+        self._file = loop.cleanup.enter_context(self.path.open("ab+"))
+        self._file.seek(0)
+        kept, progress = 0, loop.progress
+        for line in self._file:
+            if not line.endswith(b"\n"):
+                break
+            entry = json.loads(line)
+            last = progress.step if entry["split"] == "train" else progress.validated_step
+            if last is None or entry["step"] > last:
+                break
+            kept += len(line)
+        if kept < self.path.stat().st_size:
+            self._file.truncate(kept)
+
+    def report(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
+        values = {
+            name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in metrics.items()
+        }
+        entry = {"step": loop.progress.step, "split": split, "epoch": loop.epoch_index + 1, **values}
+        self._file.write(json.dumps(entry).encode() + b"\n")
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+class TensorBoard(Reporter):
+    """Writes metrics as `train/<name>` and `validation/<name>`, to event files in the folder `tensorboard`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(folder) / "tensorboard"
+        self._writer: Any = None
+
+    def on_fit_start(self, loop: Loop) -> None:
+        self._writer, self._first_step = None, loop.progress.step + 1
+
+    def report(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
+        if self._writer is None:
+            from tensorboardX import SummaryWriter
+
+            # The purge hides what a killed run logged after its last checkpoint.
+            writer = SummaryWriter(str(self.folder), purge_step=self._first_step, flush_secs=10)
+            self._writer = loop.cleanup.enter_context(writer)
+        for name, value in metrics.items():
+            add = self._writer.add_text if isinstance(value, str) else self._writer.add_scalar
+            add(f"{split}/{name}", value, loop.progress.step)
+
+
+class SavedOutputs(Callback):
+    """Saves the results for each example of every validation that decodes text, in `evaluations`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = ModelFolder(folder)
+
+    def on_validation_end(self, loop: Loop) -> None:
+        if loop.metrics is not None and loop.results is not None and "output" in loop.results.columns:
+            self.folder.write_results("validation", loop.progress.step, loop.results)

@@ -1,0 +1,58 @@
+"""Progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
+
+import datetime
+from pathlib import Path
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+
+from meshlm.evaluation import describe_metrics
+from meshlm.training.callbacks.logs import Reporter
+from meshlm.training.loop import Loop
+
+
+class ProgressBar(Reporter):
+    """Shows the loss, tokens a second, the time left, and a step's time beside its wait for data."""
+
+    def __init__(self, folder: Path | str = "") -> None:
+        self.folder = folder
+
+    def on_fit_start(self, loop: Loop) -> None:
+        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        columns = (
+            progress.BarColumn(12),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}"),
+        )
+        self._bar = progress.Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
+        self._task = self._bar.add_task(
+            "compiling", total=loop.step.total_steps, completed=loop.progress.step
+        )
+        if self.folder and loop.progress.step < loop.step.total_steps:
+            self._console.print(f"Training to step {loop.step.total_steps:,} in {self.folder}.")
+        if self._console.is_terminal:
+            loop.cleanup.enter_context(self._bar)
+
+    def on_batch_end(self, loop: Loop) -> None:
+        super().on_batch_end(loop)
+        self._bar.update(self._task, completed=loop.progress.step)
+        if self._bar.tasks[0].description == "compiling":
+            self._bar.update(self._task, description="training")
+
+    def report(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
+        step, total = loop.progress.step, loop.step.total_steps
+        if split == "validation":
+            self._console.print(f"step {step}/{total}  validation  {describe_metrics(metrics)}")
+            return
+        line = f"loss {metrics['loss']:.3f}"
+        if "step_seconds" in metrics:
+            left = datetime.timedelta(seconds=round((total - step) * metrics["step_seconds"]))
+            line += (
+                f"  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+                f"  {1000 * metrics['step_seconds']:.0f} ms/step (data {1000 * metrics['data_wait_seconds']:.0f})"
+            )
+        if self._console.is_terminal:
+            self._bar.update(self._task, description=line)
+        else:
+            self._console.print(f"step {step}/{total}  {line}")

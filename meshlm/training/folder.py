@@ -1,0 +1,116 @@
+"""A model folder: everything that a trained model needs, under names relative to the folder."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import filelock
+
+from meshlm.data import Vocabularies
+from meshlm.errors import UserError
+from meshlm.evaluation import Results
+from meshlm.training.checkpoints import CheckpointStore
+
+FORMAT_VERSION = 1
+
+
+@contextlib.contextmanager
+def atomic_text_file(path: Path) -> Iterator[TextIO]:
+    """A file that appears under its name only once it is complete."""
+    partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", newline="\n") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class ModelFolder:
+    """`meshlm.json` is written last, so a folder that has it is complete."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config_file = self.path / "config.gin"
+        self._facts_file = self.path / "meshlm.json"
+
+    def exists(self) -> bool:
+        return self._facts_file.is_file()
+
+    def has_checkpoints(self) -> bool:
+        return bool(CheckpointStore(self.path / "checkpoints").steps())
+
+    def facts(self) -> dict[str, Any]:
+        """The format version, and the fingerprint of the training data."""
+        if not self.exists():
+            raise UserError(
+                f"{self.path} is not a meshlm model folder: it has no meshlm.json. "
+                "Check --model_dir, or make one with `meshlm train` or `meshlm import`."
+            )
+        try:
+            facts = json.loads(self._facts_file.read_bytes())
+            version = int(facts["format_version"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self._facts_file} is damaged ({error}). Restore it from a copy.") from error
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {version}, and this meshlm reads up to {FORMAT_VERSION}. "
+                "Upgrade meshlm."
+            )
+        return facts
+
+    def vocabularies(self) -> Vocabularies:
+        return Vocabularies.load(self.path / "vocabulary")
+
+    def checkpoints(self, vocabularies: Vocabularies) -> CheckpointStore:
+        return CheckpointStore(self.path / "checkpoints", vocabularies.fingerprint)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes this process the folder's only writer. The lock ends with the process, however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(
+                f"Another run is writing to {self.path}. Wait for it, or use another --model_dir."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write(
+        self, *, config: str, operative_config: str, vocabularies: Vocabularies, data: str | None = None
+    ) -> None:
+        if not self.has_checkpoints():
+            self._facts_file.unlink(missing_ok=True)
+            vocabularies.save(self.path / "vocabulary")
+        facts = json.dumps({"format_version": FORMAT_VERSION, "training_data": data}) + "\n"
+        files = {
+            self.config_file: config,
+            self.path / "operative_config.gin": operative_config,
+            self._facts_file: facts,
+        }
+        for path, text in files.items():
+            with atomic_text_file(path) as file:
+                file.write(text)
+
+    def write_results(self, split: str, checkpoint: int | str, results: Results) -> Path:
+        """Saves an evaluation's metrics as `.json`, and its examples as `.jsonl`, whose path is returned."""
+        path = self.path / "evaluations" / f"{split}-{checkpoint}.jsonl"
+        path.parent.mkdir(exist_ok=True)
+        with atomic_text_file(path) as file:
+            file.writelines(
+                json.dumps(example, ensure_ascii=False) + "\n" for example in results.per_example()
+            )
+        with atomic_text_file(path.with_suffix(".json")) as file:
+            file.write(json.dumps(results.metrics) + "\n")
+        return path

@@ -1,0 +1,246 @@
+"""The training loop. It takes steps and fires events; callbacks do the rest."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshlm.data import TrainingBatches, prefetch
+from meshlm.errors import UserError
+from meshlm.evaluation import Evaluator, Results, Tally
+from meshlm.features import Features
+from meshlm.layers import Weights
+from meshlm.objectives import Outcome
+from meshlm.training.events import (
+    Callback,
+    Cancel,
+    CancelBatch,
+    CancelEpoch,
+    CancelFit,
+    CancelTraining,
+    CancelValidation,
+)
+from meshlm.training.progress import Averages, Progress, Timetable
+from meshlm.training.step import TrainState, TrainStep
+
+
+class Loop:
+    """Trains by steps or by epochs. Callbacks read these attributes, and may replace `state` and `batch`.
+
+    Attributes:
+        state: the weights and optimizer state.
+        progress: the steps done and the place in the data.
+        batch: the last batch, on the mesh.
+        output: the objective's `Outcome` for it, or in validation its `TokenResults`.
+        metrics: at the end of a logged step or of a validation, the results. Otherwise None.
+        results: the last validation's results, with those for each example.
+        epoch_index, epoch_count: the count is None in a run by steps.
+        batch_index, batch_count: within this epoch's training, or within this validation.
+        validating: whether the current batch is a validation batch.
+        validation_due: whether a validation comes before the next training batch.
+        cleanup: an `ExitStack` that is closed when `fit` ends, also on an error.
+    """
+
+    def __init__(
+        self,
+        step: TrainStep,
+        state: TrainState,
+        batches: TrainingBatches,
+        timetable: Timetable,
+        *,
+        evaluator: Evaluator | None = None,
+        callbacks: Sequence[Callback] = (),
+        progress: Progress | None = None,
+    ) -> None:
+        self.step, self.state, self.batches, self.timetable = step, state, batches, timetable
+        self.evaluator, self.callbacks = evaluator, list(callbacks)
+        self.progress = progress or Progress()
+        self.batch: Features = {}
+        self.output: Any = None
+        self.metrics: dict[str, Any] | None = None
+        self.results: Results | None = None
+        self.epoch_index, self.epoch_count = self.progress.epoch, timetable.epochs
+        self.batch_index = self.batch_count = 0
+        self.validating = self.validation_due = False
+        self._gradients: Weights | None = None
+
+    @property
+    def loss(self) -> Any:
+        """The last batch's loss, still on the device."""
+        return None if self.output is None else self.output.loss()
+
+    @property
+    def gradients(self) -> Weights | None:
+        """The last training batch's gradients, before clipping."""
+        if not self._split:
+            raise UserError(
+                "A fused step keeps no gradients. Set needs_gradients = True on the callback's class."
+            )
+        return self._gradients
+
+    @gradients.setter
+    def gradients(self, gradients: Weights) -> None:
+        self._gradients = gradients
+
+    def fit(self, callbacks: Sequence[Callback] = ()) -> TrainState:
+        """Trains to the end of the timetable. These callbacks come before the loop's own, for this call only."""
+        self._active = [*callbacks, *self.callbacks]
+        self._split = any(callback.needs_gradients for callback in self._active)
+        self._averages, self._compiled = Averages(self.progress), False
+        try:
+            with contextlib.ExitStack() as self.cleanup:
+                self._phase("fit", CancelFit, self._fit)
+        except Cancel as stray:
+            raise UserError(
+                f"A callback raised {type(stray).__name__} when there was none to cancel."
+            ) from stray
+        self.settle()
+        return self.state
+
+    def settle(self) -> None:
+        """Waits for the device and brings `progress` up to date. Raises `Diverged` if a step went wrong."""
+        self._averages.settle()
+
+    def _finished(self) -> bool:
+        out_of_epochs = self.epoch_count is not None and self.progress.epoch >= self.epoch_count
+        return out_of_epochs or self.progress.step >= self.step.total_steps
+
+    def _fit(self) -> None:
+        if self._finished() and self.progress.validated_step != self.progress.step:
+            self._validate()
+        while not self._finished():
+            self.epoch_index = self.progress.epoch
+            self._phase("epoch", (CancelEpoch, CancelTraining), self._epoch)
+            self._leave_epoch()
+
+    def _epoch(self) -> None:
+        self.batch_count = self.batches.count(self.epoch_index)
+        self._phase("training", CancelTraining, self._train)
+        self._leave_epoch()
+        if self.validation_due or self.timetable.eval_period is None or self._finished():
+            self._validate()
+
+    def _leave_epoch(self) -> None:
+        """Skips what a cancellation left. A run that ends inside an epoch keeps its place, to be extended."""
+        if self.progress.epoch == self.epoch_index and self.progress.step < self.step.total_steps:
+            self.progress.epoch, self.progress.batch = self.epoch_index + 1, 0
+
+    def _train(self) -> None:
+        first, count = self.progress.batch, self.batch_count
+        stop = min(count, first + self.step.total_steps - self.progress.step)
+        batches = itertools.islice(self.batches.epoch(self.epoch_index, first), stop - first)
+        with contextlib.closing(prefetch(map(self.step.layout.place, batches))) as placed:
+            for index in range(first, stop):
+                started = time.perf_counter()
+                self.batch = next(placed)
+                self.batch_index, self.batch_count, self.metrics = index, count, None
+                train = functools.partial(self._train_batch, time.perf_counter() - started)
+                self._phase("batch", CancelBatch, train, before_end=self._count_step)
+                if self.validation_due and index + 1 < stop:
+                    self._validate()
+
+    def _train_batch(self, data_seconds: float) -> None:
+        number, started = np.int32(self.progress.step), time.perf_counter()
+        if not self._compiled:
+            self._compile(number)
+            self._averages.discount(time.perf_counter() - started)
+        outcome: Outcome
+        if self._split:
+            self._gradients, outcome = self.step.gradients(self.state.weights, self.batch, number)
+            self.output = outcome
+            self._fire("on_update_start")
+            self.state, update = self.step.apply(self.state, self._gradients, number)
+        else:
+            self.state, outcome, update = self.step.whole(self.state, self.batch, number)
+            self.output = outcome
+        self._averages.add(self.progress.step + 1, outcome, update, data_seconds)
+
+    def _compile(self, number: np.int32) -> None:
+        if self._split:
+            self.step.gradients.lower(self.state.weights, self.batch, number).compile()
+        else:
+            self.step.whole.lower(self.state, self.batch, number).compile()
+        self._compiled = True
+
+    def _count_step(self) -> None:
+        progress, timetable = self.progress, self.timetable
+        progress.step += 1
+        progress.batch += 1
+        epoch_ended = progress.batch == self.batch_count
+        if epoch_ended:
+            progress.epoch, progress.batch = progress.epoch + 1, 0
+
+        def due(period: int | None) -> bool:
+            return self._finished() or (epoch_ended if period is None else progress.step % period == 0)
+
+        self.validation_due = self.evaluator is not None and due(timetable.eval_period)
+        if due(timetable.log_period):
+            self.metrics = self._averages.report()
+
+    def _validate(self) -> None:
+        if self.evaluator is None or self.progress.validated_step == self.progress.step:
+            return
+        self.settle()
+        started = time.perf_counter()
+        self.validating, self.validation_due, self.metrics = True, False, None
+        self.progress.validated_step = self.progress.step
+        self.batch_count = len(self.evaluator.batches)
+        try:
+            self._phase(
+                "validation", CancelValidation, functools.partial(self._validation_batches, self.evaluator)
+            )
+        finally:
+            self.validating, self.metrics = False, None
+            self._averages.discount(time.perf_counter() - started)
+
+    def _validation_batches(self, evaluator: Evaluator) -> None:
+        def infer(tally: Tally) -> None:
+            self.output = evaluator.infer(self.state.weights, self.batch)
+            self._fire("on_inference_prediction_end")
+            tally.add(self.output)
+
+        tally = evaluator.new_tally()
+        for self.batch_index, batch in enumerate(evaluator.batches):
+            self.batch = self.step.layout.place(batch)
+            self._phase("batch", CancelBatch, functools.partial(infer, tally))
+        self.results = evaluator.finish(self.state.weights, tally)
+        self.metrics = self.results.metrics
+
+    def _phase(
+        self,
+        name: str,
+        own: type[Cancel] | tuple[type[Cancel], ...],
+        body: Callable[[], None],
+        before_end: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Runs `body` between two events. A cancellation that is not its own goes on outward after the second."""
+        cancels: list[Cancel] = []
+        try:
+            self._fire(f"on_{name}_start")
+            body()
+        except Cancel as cancel:
+            cancels.append(cancel)
+        before_end()
+        try:
+            self._fire(f"on_{name}_end")
+        except Cancel as cancel:
+            cancels.append(cancel)
+        _raise_widest([cancel for cancel in cancels if not isinstance(cancel, own)])
+
+    def _fire(self, event: str) -> None:
+        cancels = []
+        for callback in self._active:
+            try:
+                getattr(callback, event)(self)
+            except Cancel as cancel:
+                cancels.append(cancel)
+        _raise_widest(cancels)
+
+
+def _raise_widest(cancels: list[Cancel]) -> None:
+    if cancels:
+        raise max(cancels, key=lambda cancel: cancel.reach)

@@ -1,0 +1,98 @@
+"""Gradients of a whole batch, computed a part at a time with the same result."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshlm.errors import UserError
+from meshlm.layers import Weights
+from meshlm.mesh import NamedTensor, constrain, is_named
+from meshlm.objectives import Mean, Outcome
+
+
+def count_microbatches(
+    batch_size: int, length: int, replicas: int, *, count: int | None = None, tokens: int | None = None
+) -> int:
+    """The number of microbatches: `count`, or the fewest with at most `tokens` each on each replica."""
+    if count is not None and tokens is not None:
+        raise UserError("Set num_microbatches or tokens_per_microbatch_per_replica, not both.")
+    parts = replicas * (count or 1)
+    if batch_size % parts:
+        sizes = [str(n) for n in (batch_size // parts * parts, (batch_size // parts + 1) * parts) if n]
+        raise UserError(
+            f"batch_size {batch_size} does not divide into {replicas} replicas (the devices that split 'batch') "
+            f"times {count or 1} microbatches. Make batch_size {' or '.join(sizes)}, or change mesh_shape or "
+            "num_microbatches."
+        )
+    if tokens is None:
+        return count or 1
+    rows = batch_size // replicas
+    return rows // max(size for size in range(1, max(1, min(rows, tokens // length)) + 1) if rows % size == 0)
+
+
+def accumulate_gradients(
+    run: Callable[[Weights, Any], Outcome],
+    weights: Weights,
+    batch: Any,
+    count: int,
+    place: Callable[[Weights], Weights],
+) -> tuple[Weights, Outcome]:
+    """The gradients of `run(weights, batch).loss()`, and that outcome.
+
+    Args:
+        batch: a tree of named tensors that have a `batch` dimension.
+        place: lays out gradients as the weights are stored, so that their running sum stays in shards.
+    """
+
+    def differentiate(part: Any, denominators: dict[str, Any] | None) -> tuple[Weights, Outcome]:
+        def share_of_loss(weights: Weights) -> tuple[jax.Array, Outcome]:
+            outcome = run(weights, part)
+            divisors = denominators or jax.lax.stop_gradient(_denominators(outcome))
+            shares = [Mean(term.total, divisors[name]).value() for name, term in outcome.losses.items()]
+            return sum(shares, jnp.zeros(())), outcome
+
+        gradients, outcome = jax.grad(share_of_loss, has_aux=True)(weights)
+        return place(gradients), outcome
+
+    if count == 1:
+        return differentiate(batch, None)
+
+    # Every part is divided by the whole batch's weight, so that has to be known first. This pass keeps
+    # only the weights, and the compiler drops whatever they do not depend on: as a rule, the whole model.
+    parts = _map_named(lambda x: _split(x, count), batch)
+    per_part = jax.lax.map(lambda part: _denominators(run(weights, _map_named(constrain, part))), parts)
+    denominators = jax.tree.map(jnp.sum, per_part)
+
+    def add_part(total: Weights, part: Any) -> tuple[Weights, Outcome]:
+        gradients, outcome = differentiate(_map_named(constrain, part), denominators)
+        return jax.tree.map(jnp.add, total, gradients), outcome
+
+    gradients, outcomes = jax.lax.scan(add_part, place(jax.tree.map(jnp.zeros_like, weights)), parts)
+    sums = jax.tree.map(lambda x: x.sum(0), dataclasses.replace(outcomes, outputs={}))
+    return gradients, dataclasses.replace(sums, outputs=_map_named(_join, outcomes.outputs))
+
+
+def _denominators(outcome: Outcome) -> dict[str, Any]:
+    return {name: term.weight for name, term in outcome.losses.items()}
+
+
+def _map_named(function: Callable[[NamedTensor], NamedTensor], tree: Any) -> Any:
+    return jax.tree.map(function, tree, is_leaf=is_named)
+
+
+def _split(x: NamedTensor, count: int) -> NamedTensor:
+    """Adds the unnamed leading axis that `lax.scan` takes off again.
+
+    Row r goes to microbatch r % count, so each device keeps the rows it has.
+    """
+    x = x.transpose("batch", *x.shape.without("batch"))
+    return NamedTensor(x.array.reshape(-1, count, *x.array.shape[1:]).swapaxes(0, 1), x.names)
+
+
+def _join(x: NamedTensor) -> NamedTensor:
+    array = jnp.moveaxis(x.array, (x.names.index("batch") + 1, 0), (0, 1))
+    names = ("batch", *(name for name in x.names if name != "batch"))
+    return constrain(NamedTensor(array.reshape(-1, *array.shape[2:]), names))

@@ -1,0 +1,145 @@
+"""How long a run is, where it stands, and the averages that it logs."""
+
+import collections
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from meshlm.errors import UserError, require_positive
+from meshlm.evaluation import perplexity
+from meshlm.objectives import Outcome
+from meshlm.training.step import Update
+
+# Finished steps are read back once this many are waiting, which bounds memory and finds a NaN in time.
+_MOST_PENDING = 128
+
+
+class Diverged(UserError):
+    """The loss, the gradients or the weights are no longer finite."""
+
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"Training stopped: {what} at step {step}. Nothing from then on was saved, and earlier checkpoints "
+            "are intact. Try a lower learning_rate, a longer warm-up, or Optimization.clip_norm."
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Timetable:
+    """The length of a run, in steps or in epochs, and how often it reports.
+
+    Attributes:
+        log_period: steps between logs, or None for once an epoch.
+        eval_period: steps between validations, or None for once an epoch. The last step is always validated.
+    """
+
+    train_steps: int | None = None
+    epochs: int | None = None
+    log_period: int | None = 100
+    eval_period: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(epochs=self.epochs, log_period=self.log_period, eval_period=self.eval_period)
+        if (self.train_steps is None) == (self.epochs is None):
+            raise UserError("Set one of train_steps and epochs, and leave the other None.")
+        if (self.train_steps or 0) < 0:
+            raise UserError(f"train_steps must be 0 or more, not {self.train_steps}.")
+
+    def total_steps(self, batches_in_epoch: Callable[[int], int]) -> int:
+        if self.train_steps is not None:
+            return self.train_steps
+        return sum(batches_in_epoch(epoch) for epoch in range(self.epochs or 0))
+
+
+@dataclasses.dataclass
+class Progress:
+    """All that a resumed run needs besides weights and optimizer state. It is saved as JSON.
+
+    Attributes:
+        step: the training batches done.
+        epoch, batch: the next batch to read.
+        validated_step: the step of the last validation.
+        sums: [total, weight] for each loss and metric since the last log.
+        callbacks: whatever callbacks want to keep across a restart, each under a name of its own.
+    """
+
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0
+    validated_step: int | None = None
+    sums: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
+    callbacks: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Averages:
+    """Adds up the results of steps between logs, without waiting for the device until it is asked to."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._pending: collections.deque[tuple[int, Outcome, Update]] = collections.deque()
+        self._learning_rate: float | None = None
+        self._restart_clock()
+
+    def add(self, step: int, outcome: Outcome, update: Update, data_seconds: float) -> None:
+        self._pending.append((step, dataclasses.replace(outcome, outputs={}), update))
+        self._data_seconds += data_seconds
+        while len(self._pending) > _MOST_PENDING and self._pending[0][2].gradient_norm.is_ready():
+            self._read_oldest()
+
+    def settle(self) -> None:
+        """Waits for every step so far. Raises `Diverged` if one went wrong."""
+        while self._pending:
+            self._read_oldest()
+
+    def discount(self, seconds: float) -> None:
+        """Leaves time that was not spent on training out of the speed."""
+        self._started += seconds
+
+    def report(self) -> dict[str, float] | None:
+        """The averages since the last report, or None if no step has been taken."""
+        self.settle()
+        sums, self._progress.sums = self._progress.sums, {}
+        if not sums:
+            return None
+        means = {
+            group: {name: total / weight if weight else 0.0 for name, (total, weight) in parts.items()}
+            for group, parts in sums.items()
+        }
+        report = {"loss": sum(means["losses"].values()), **means["metrics"]}
+        if "cross_entropy" in report:
+            report["perplexity"] = perplexity(report["cross_entropy"])
+        if self._learning_rate is not None:
+            seconds = time.perf_counter() - self._started
+            report["learning_rate"] = self._learning_rate
+            report["tokens_per_second"] = self._tokens / seconds
+            report["step_seconds"] = seconds / self._steps
+            report["data_wait_seconds"] = self._data_seconds / self._steps
+        self._restart_clock()
+        return report
+
+    def _restart_clock(self) -> None:
+        self._started, self._tokens, self._steps, self._data_seconds = time.perf_counter(), 0, 0, 0.0
+
+    def _read_oldest(self) -> None:
+        step, outcome, update = jax.device_get(self._pending.popleft())
+        if not all(math.isfinite(term.total) for term in outcome.losses.values()):
+            raise Diverged("the loss is not finite", step)
+        if not math.isfinite(update.gradient_norm):
+            raise Diverged("the gradients are not finite", step)
+        values = {
+            group: {name: (mean.total, mean.weight) for name, mean in means.items()}
+            for group, means in (("losses", outcome.losses), ("metrics", outcome.metrics))
+        }
+        values["metrics"]["gradient_norm"] = (update.gradient_norm, 1)
+        for group, parts in values.items():
+            for name, (total, weight) in parts.items():
+                sums = self._progress.sums.setdefault(group, {}).setdefault(name, [0.0, 0.0])
+                sums[0] += float(total)
+                sums[1] += float(weight)
+        self._tokens += int(outcome.tokens)
+        self._steps += 1
+        self._learning_rate = float(update.learning_rate)
