@@ -1,0 +1,52 @@
+"""The `meshlm` command. Each subcommand is a module with `add_flags` and `run`.
+
+They import the library inside `run`, so that `--help` is quick and JAX starts after its devices are chosen.
+"""
+
+import argparse
+import importlib
+import json
+import logging
+import sys
+from collections.abc import Sequence
+
+from meshlm.cli import flags, process
+from meshlm.errors import UserError
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "train": "train",
+    "eval": "evaluate",
+    "predict": "predict",
+    "score": "score",
+    "config": "configuration",
+    "data": "data",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status."""
+    parser = argparse.ArgumentParser(prog="meshlm", description="Transformer research on a device mesh.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module_name in _COMMANDS.items():
+        module = importlib.import_module(f"meshlm.cli.{module_name}")
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_flags(command)
+        flags.add_shared(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(flags.expand_short_bindings(sys.argv[1:] if argv is None else argv))
+    try:
+        process.set_up(arguments)
+        result, text = arguments.run(arguments)
+    except (UserError, OSError) as error:
+        logging.getLogger("meshlm").error("%s", error)
+        return 1
+    except KeyboardInterrupt:
+        logging.getLogger("meshlm").error("Interrupted. What was saved before is intact.")
+        return 130
+    if arguments.json or text:
+        print(json.dumps(result, ensure_ascii=False) if arguments.json else text)
+    return 0

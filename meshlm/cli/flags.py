@@ -1,0 +1,104 @@
+"""The flags that commands share."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from meshlm.errors import UserError
+
+if TYPE_CHECKING:
+    from meshlm.config.assembly import Settings
+    from meshlm.config.run import Run
+    from meshlm.training.folder import ModelFolder
+
+
+def add_shared(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("shared flags")
+    add = group.add_argument
+    add("--model_dir", metavar="DIR", help="the model folder")
+    add(
+        "--gin_file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a gin file, such as gin/runs/ptb.gin; repeatable",
+    )
+    add(
+        "--gin_param",
+        "--gin_bindings",
+        action="append",
+        default=[],
+        metavar="BINDING",
+        help="a line of gin; repeatable. --gin.NAME=VALUE is short for one, and needs no quotes around text",
+    )
+    add(
+        "--gin_search_paths",
+        action="append",
+        default=[],
+        metavar="DIRS",
+        help="more folders to look for gin files in, with commas between",
+    )
+    add(
+        "--module_import",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module of yours that defines gin names; repeatable",
+    )
+    add("--backend", choices=("cpu", "gpu", "tpu"), help="fail unless this kind of device is there")
+    add("--simulate_devices", type=int, metavar="N", help="run on N CPU devices")
+    add("--json", action="store_true", help="print the result as one JSON value")
+
+
+def add_checkpoint(parser: argparse.ArgumentParser, more: str = "") -> None:
+    choices = f"latest (the default), best, {more}a step, or average:N for the mean of the N latest"
+    parser.add_argument("--checkpoint", default="latest", help=choices)
+
+
+def expand_short_bindings(argv: Sequence[str]) -> list[str]:
+    """Turns `--gin.NAME=VALUE` into `--gin_param`. A value that is not gin, such as a path, is taken as text."""
+    expanded = []
+    for argument in argv:
+        name, equals, value = argument.removeprefix("--gin.").partition("=")
+        if argument.startswith("--gin.") and equals:
+            argument = f"--gin_param={name} = {value if _is_gin(name, value) else repr(value)}"
+        expanded.append(argument)
+    return expanded
+
+
+def _is_gin(name: str, value: str) -> bool:
+    if value.startswith(("@", "%", "[", "(", "{")):
+        return True
+    try:
+        literal = ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return False
+    # A folder may well be called 2024.
+    return not (name.endswith(("_file", "_dir", "init_checkpoint")) and isinstance(literal, int | float))
+
+
+def settings(arguments: argparse.Namespace) -> Settings:
+    from meshlm.config.assembly import Settings
+
+    paths = [path for paths in arguments.gin_search_paths for path in paths.split(",")]
+    return Settings(gin_files=arguments.gin_file, gin_params=arguments.gin_param, search_paths=paths)
+
+
+def model_folder(arguments: argparse.Namespace) -> ModelFolder:
+    from meshlm.training.folder import ModelFolder
+
+    if not arguments.model_dir:
+        raise UserError("This command needs a model folder. Pass --model_dir=DIR.")
+    return ModelFolder(arguments.model_dir)
+
+
+def run_without_weights(arguments: argparse.Namespace) -> Run:
+    """The run that the gin flags describe, on top of the model folder's if there is one."""
+    from meshlm.config.run import Run
+
+    folder = model_folder(arguments) if arguments.model_dir else None
+    stored = folder is not None and (folder.exists() or not arguments.gin_file)
+    return Run(folder, settings(arguments), stored=stored)

@@ -1,0 +1,57 @@
+"""Streams lines from files to a file, with progress."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Generator, Iterable
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+from meshlm.data import read_lines
+from meshlm.errors import UserError
+from meshlm.training.folder import atomic_text_file
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def count_lines(*paths: str) -> int:
+    """The lines of files that must have equally many. Reading them first finds a bad line before any work."""
+    counts = [sum(1 for _ in read_lines(path)) for path in paths]
+    if len(set(counts)) > 1:
+        sizes = " and ".join(f"{path} has {count:,} lines" for path, count in zip(paths, counts, strict=True))
+        raise UserError(f"{sizes}. They must match line for line.")
+    return counts[0]
+
+
+def check_output(output: str, *inputs: str) -> None:
+    path = Path(output)
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"--output_file={output} must name a file in a folder that exists.")
+    if path.exists() and any(path.samefile(each) for each in inputs):
+        raise UserError(f"--output_file={output} is also an input. Give it another name.")
+
+
+def write_lines(output: str, lines: Iterable[str], total: int) -> None:
+    """The file appears only when it is complete. A pipe or a device is written to as it is."""
+    path = Path(output)
+    special = path.exists() and not path.is_file()
+    with (
+        path.open("w", encoding="utf-8") if special else atomic_text_file(path.resolve()) as file,
+        contextlib.closing(_with_progress(lines, total)) as shown,
+    ):
+        file.writelines(line + "\n" for line in shown)
+
+
+def _with_progress(lines: Iterable[str], total: int) -> Generator[str, None, None]:
+    console = Console(stderr=True)
+    if console.is_terminal:
+        yield from progress.track(lines, "lines", total, console=console, transient=True)
+        return
+    last = time.monotonic()
+    for done, line in enumerate(lines, start=1):
+        yield line
+        if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            logging.getLogger(__name__).info("%s of %s lines", f"{done:,}", f"{total:,}")

@@ -1,0 +1,82 @@
+"""Settings of the whole process, which a command may make and a library may not."""
+
+import argparse
+import ctypes
+import importlib
+import logging
+import os
+import platform
+import sys
+
+from meshlm.errors import UserError, require_positive
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def set_up(arguments: argparse.Namespace) -> None:
+    _log_to_standard_error()
+    keep_freed_memory()
+    _choose_devices(arguments.backend, arguments.simulate_devices)
+    for name in arguments.module_import:
+        _import(name)
+
+
+def keep_freed_memory() -> None:
+    """On a CPU, XLA frees its scratch memory after each step. Kept, it need not be paged in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+            mallopt(option, value)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, since a live progress bar replaces the stream to keep itself last.
+        print(label + record.getMessage(), file=sys.stderr)
+
+
+def _log_to_standard_error() -> None:
+    logger = logging.getLogger("meshlm")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.INFO)
+
+
+def _choose_devices(backend: str | None, simulated: int | None) -> None:
+    import jax
+
+    from meshlm.data import cache_dir
+
+    require_positive(simulate_devices=simulated)
+    if simulated is not None:
+        if backend not in (None, "cpu"):
+            raise UserError(f"--simulate_devices makes CPU devices. Drop it, or drop --backend={backend}.")
+        backend = "cpu"
+        jax.config.update("jax_num_cpu_devices", simulated)
+    if backend == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    elif backend is not None and jax.default_backend() != backend:
+        extra = "jax[tpu]" if backend == "tpu" else "jax[cuda13]"
+        raise UserError(
+            f"--backend={backend} was asked for, and JAX finds only {jax.default_backend()} devices. "
+            f"Install {extra} on a machine that has one, or drop the flag."
+        )
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compilation"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _import(name: str) -> None:
+    # As under `python -m`, modules in the working directory are found.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(
+            f"--module_import cannot find {name!r}. Give a module's name, without .py, and put its folder "
+            "on PYTHONPATH or run from there."
+        ) from None

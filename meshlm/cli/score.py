@@ -1,0 +1,40 @@
+"""Write the log-probability of each target line, given its input line."""
+
+import argparse
+import itertools
+import json
+from typing import Any
+
+from meshlm.cli import flags
+from meshlm.errors import UserError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input_file", metavar="FILE", help="inputs, or prompts; a language model needs none"
+    )
+    parser.add_argument("--target_file", metavar="FILE", required=True)
+    parser.add_argument(
+        "--output_file", metavar="FILE", required=True, help="JSON lines: log_probability, tokens"
+    )
+    flags.add_checkpoint(parser)
+
+
+def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+    from meshlm.cli import line_files
+    from meshlm.config.run import load_predictor
+    from meshlm.data import read_lines
+
+    files = [path for path in (arguments.input_file, arguments.target_file) if path]
+    total = line_files.count_lines(*files)
+    line_files.check_output(arguments.output_file, *files)
+    predictor = load_predictor(flags.model_folder(arguments), flags.settings(arguments), arguments.checkpoint)
+    if predictor.paired and not arguments.input_file:
+        raise UserError("This model scores a target given an input. Pass --input_file.")
+    texts = read_lines(arguments.input_file) if arguments.input_file else itertools.repeat("", total)
+    scores = predictor.stream_scores(texts, read_lines(arguments.target_file))
+    line_files.write_lines(arguments.output_file, (json.dumps(score._asdict()) for score in scores), total)
+    return {
+        "lines": total,
+        "output_file": arguments.output_file,
+    }, f"Wrote {total:,} lines to {arguments.output_file}."

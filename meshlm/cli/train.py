@@ -1,0 +1,27 @@
+"""Train into --model_dir, or resume what is there."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from meshlm.cli import flags
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow_config_change",
+        action="store_true",
+        help="resume although the settings or the data have changed",
+    )
+
+
+def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+    from meshlm.config.fitting import train
+    from meshlm.evaluation import describe_metrics
+
+    folder = flags.model_folder(arguments)
+    summary = train(folder, flags.settings(arguments), allow_config_change=arguments.allow_config_change)
+    text = f"Step {summary.final_step} is saved in {folder.path}."
+    if summary.validation:
+        text += f"\nValidation: {describe_metrics(summary.validation)}"
+    return dataclasses.asdict(summary), text

@@ -1,0 +1,107 @@
+"""Puts the statements of a run together: defaults, the saved config, files, the command line."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Sequence
+
+from meshlm.config import experiment, statements  # noqa: F401  (`experiment` registers the names.)
+from meshlm.config.config import Config
+from meshlm.config.statements import Kind, Statement
+from meshlm.errors import UserError
+from meshlm.mesh import make_layout
+from meshlm.training.folder import ModelFolder
+
+_logger = logging.getLogger(__name__)
+
+# Setting one of a pair unsets the other, if that was set in an earlier file.
+_ALTERNATIVES = (("train_steps", "epochs"), ("num_microbatches", "tokens_per_microbatch_per_replica"))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a user asks for, as on the command line."""
+
+    gin_files: Sequence[str] = ()
+    gin_params: Sequence[str] = ()
+    search_paths: Sequence[str] = ()
+
+    def read(self) -> list[Statement]:
+        return statements.read_files(self.gin_files, self.search_paths) + statements.read_bindings(
+            self.gin_params
+        )
+
+
+def defaults() -> list[Statement]:
+    return statements.read_files(["gin/base.gin"])
+
+
+def saved(folder: ModelFolder) -> list[Statement]:
+    folder.facts()  # Refuses what is not a model folder, or is a newer one.
+    return statements.read_saved(folder.config_file)
+
+
+def assemble(stored: Sequence[Statement], given: Sequence[Statement]) -> list[Statement]:
+    """The statements in order of force. A line deleted from a file that is given again is no longer in force."""
+    files, keys = {each.origin.name for each in given if each.origin.line}, {each.key for each in given}
+    stored = [each for each in stored if each.key in keys or _first_file(each) not in files]
+    return _with_absolute_paths(_with_one_of_each_pair([*defaults(), *stored, *given]))
+
+
+def with_mesh_that_fits(written: list[Statement]) -> list[Statement]:
+    """Replaces a saved mesh that this machine cannot make. Layout is not maths, so results stay the same."""
+    mesh = {each.key: each for each in written}["mesh_shape"]
+    if mesh.kind is Kind.SAVED and isinstance(mesh.parsed, str):
+        try:
+            make_layout(mesh.parsed)
+        except UserError:
+            _logger.info("The saved mesh %r does not fit these devices, so 'batch:-1' is used.", mesh.parsed)
+            return [*written, dataclasses.replace(mesh, parsed="batch:-1")]
+    return written
+
+
+def resolved(config: Config) -> dict[str, str]:
+    """Each binding's value as gin text, with its macros filled in."""
+    keys = {each.key for each in config.statements if not each.is_macro}
+    return {row.key: row.resolved or row.value for row in config.values() if row.key in keys}
+
+
+def _first_file(statement: Statement) -> str:
+    return (statement.origin.first_written or "").rpartition(":")[0]
+
+
+def _with_one_of_each_pair(written: list[Statement]) -> list[Statement]:
+    for pair in _ALTERNATIVES:
+        last = {each.key: (index, each) for index, each in enumerate(written) if each.key in pair}
+        earlier, later = (each for _, each in sorted(last.values(), key=lambda item: item[0]))
+        if None not in (earlier.parsed, later.parsed) and (earlier.kind, later.kind) != (
+            Kind.USER,
+            Kind.USER,
+        ):
+            written = [
+                *written,
+                dataclasses.replace(earlier, parsed=None, origin=later.origin, kind=later.kind),
+            ]
+    return written
+
+
+def _with_absolute_paths(written: list[Statement]) -> list[Statement]:
+    """So that a saved config finds its data from any working directory."""
+    in_force = {each.key: each for each in written}
+    names = {"data_dir"}
+    if in_force["data_dir"].parsed is None:
+        names |= {"train_file", "validation_file", "test_file"}
+
+    def absolute(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return type(value)(absolute(each) for each in value)
+        return os.path.abspath(os.path.expanduser(value)) if isinstance(value, str) and value else value
+
+    def is_path(each: Statement) -> bool:
+        if each.key == "init_checkpoint":  # Or else it is a name on the Hugging Face hub.
+            return isinstance(each.parsed, str) and os.path.exists(os.path.expanduser(each.parsed))
+        return each.kind is Kind.USER and each.key.removeprefix("Problem.") in names
+
+    return [
+        dataclasses.replace(each, parsed=absolute(each.parsed)) if is_path(each) else each for each in written
+    ]

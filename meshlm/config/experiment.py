@@ -1,0 +1,104 @@
+"""The root of a configuration, and the names that gin files can use."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from meshlm import data, decoding, evaluation, layers, models, objectives, optimizers, training
+from meshlm.config.registry import register
+from meshlm.errors import UserError, require_positive
+from meshlm.training import callbacks
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """How a split is evaluated, during training and after.
+
+    Attributes:
+        metrics: metrics of decoded text. Loss, perplexity and accuracy are always given.
+        batch_size: rows at a time, by default those of one microbatch. It does not change results.
+    """
+
+    metrics: Sequence[evaluation.Metric] = ()
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(batch_size=self.batch_size)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """The parts of a run. `gin/base.gin` ties each to its macros.
+
+    Attributes:
+        model: a model's class. It is given the sizes of the vocabularies.
+        checkpoints: the class that saves checkpoints. It is given the store.
+        reporters: classes of callbacks that are given the model folder.
+        callbacks: further callbacks, which come before those.
+    """
+
+    problem: data.Problem
+    optimization: training.Optimization
+    timetable: training.Timetable
+    decoding: decoding.Decoding
+    evaluation: Evaluation
+    checkpoints: Callable[..., training.Callback]
+    reporters: Sequence[Callable[..., training.Callback]]
+    mesh_shape: str
+    layout_rules: str
+    parameter_layout_rules: str
+    batch_size: int
+    seed: int
+    init_checkpoint: str | None
+    model: Callable[..., models.Model] | None = None
+    callbacks: Sequence[training.Callback] = ()
+
+    def __post_init__(self) -> None:
+        require_positive(batch_size=self.batch_size)
+        if not 0 <= self.seed < 2**31:
+            raise UserError(f"seed must be from 0 to 2^31 - 1, not {self.seed}.")
+        if self.evaluation.metrics and not self.problem.source.paired:
+            raise UserError(
+                "Evaluation.metrics compare outputs with references, and plain text has none. Remove them."
+            )
+
+    def make_model(self, vocabularies: data.Vocabularies) -> models.Model:
+        if self.model is None:
+            raise UserError(
+                "There is no model. Pass a run file such as --gin_file=gin/runs/quickstart.gin, include "
+                "a file from gin/models, or set init_checkpoint."
+            )
+        return self.model(
+            vocabularies.targets.size, None if vocabularies.shared else vocabularies.inputs.size
+        )
+
+
+CATALOG: dict[tuple[str, ...], Sequence[Callable[..., object]]] = {
+    (): [
+        Experiment, Evaluation,
+        data.Problem, data.TextFiles, data.TsvFiles, data.JsonLinesFiles, data.ParallelFiles, data.python_documentation,
+        data.Bytes, data.Words, data.SentencePiece, data.Ids, data.SpanCorruption, data.PrefixSplit,
+        objectives.Likelihood,
+        optimizers.SGD, optimizers.Adam, optimizers.AdamW, optimizers.Adafactor,
+        optimizers.LinearWarmup, optimizers.LinearDecay, optimizers.CosineDecay, optimizers.TruncatedRsqrt,
+        optimizers.Noam, optimizers.SlantedTriangular, optimizers.Product,
+        training.Optimization, training.Timetable, callbacks.EarlyStopping,
+        decoding.Decoding, evaluation.Bleu, evaluation.Chrf, evaluation.Rouge, evaluation.ExactMatch,
+    ],
+    ("d_model",): [
+        layers.LayerStack, layers.SelfAttention, layers.CrossAttention, layers.FeedForward,
+        layers.RMSNorm, layers.LayerNorm, layers.Dropout,
+    ],
+    ("d_model", "num_heads"): [
+        layers.Positions, layers.LearnedPositions, layers.SinusoidalPositions, layers.RelativePositions,
+        layers.RotaryPositions,
+    ],
+    ("num_ids", "d_model", "makes_logits"): [layers.Embedding],
+    ("num_ids", "num_input_ids"): [models.Unitransformer, models.Bitransformer],
+    ("store",): [callbacks.Checkpoints],
+    ("folder",): [callbacks.ProgressBar, callbacks.MetricsFile, callbacks.TensorBoard, callbacks.SavedOutputs],
+}  # fmt: skip
+"""Everything that gin can name, grouped by the parameters that its caller supplies."""
+
+for _supplied, _entries in CATALOG.items():
+    for _entry in _entries:
+        register(_entry, supplied=_supplied)

@@ -1,0 +1,147 @@
+"""Starts or resumes the training run in a model folder."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Sequence
+
+from meshlm.config import assembly
+from meshlm.config.assembly import Settings
+from meshlm.config.config import Config
+from meshlm.config.run import Run
+from meshlm.data import Dataset
+from meshlm.errors import UserError
+from meshlm.layers import initial_weights
+from meshlm.mesh import bytes_per_device
+from meshlm.training import Callback, Loop, Progress, TrainState, TrainStep
+from meshlm.training.folder import ModelFolder
+
+_logger = logging.getLogger(__name__)
+
+# What may change between two starts of one run: its length, its reports, and where and how it is computed.
+# Training files may move, since the training data is compared by its content.
+_MAY_CHANGE = re.compile(
+    r"(.*/)?((Timetable|Checkpoints|Decoding|Evaluation|EarlyStopping|Bleu|Chrf|Rouge)\.(?!best_metric|maximize).*"
+    r"|Experiment\.(mesh_shape|layout_rules|parameter_layout_rules|callbacks|reporters|init_checkpoint)"
+    r"|Optimization\.(num_microbatches|tokens_per_microbatch_per_replica)"
+    r"|LayerStack\.(scan|rematerialize)|Problem\.(data_dir|train_file|validation_file|test_file))"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """What a call of `train` did. `validation` has the last validation's metrics, if there was one."""
+
+    start_step: int
+    final_step: int
+    parameters: int
+    parameter_bytes_per_device: int
+    optimizer_bytes_per_device: int
+    validation: dict[str, float | str] | None
+
+
+def train(
+    folder: ModelFolder,
+    settings: Settings,
+    *,
+    allow_config_change: bool = False,
+    callbacks: Sequence[Callback] = (),
+) -> Summary:
+    """Trains to the end. Nothing is written or compiled until the settings, layout and data have passed."""
+    # A folder without a checkpoint has nothing to continue, so new gin files simply replace its config.
+    resuming = folder.has_checkpoints()
+    run = Run(folder, settings, stored=resuming or (folder.exists() and not settings.gin_files))
+    with run.config.active():
+        experiment = run.experiment
+        problem, size = experiment.problem, experiment.batch_size
+        experiment.optimization.microbatches(size, max(problem.lengths.values()), run.layout)
+        problem.check_files()
+        run.model.check_lengths(problem.lengths)
+        weights = run.abstract_weights()
+        dataset = run.dataset("train")
+        if resuming:
+            _check_changes(run, folder, dataset, allow_config_change)
+        batches = dataset.training_batches(size, experiment.seed)
+        total = experiment.timetable.total_steps(batches.count)
+        step = TrainStep(
+            run.model, run.layout, experiment.optimization, total_steps=total, seed=experiment.seed
+        )
+        step.trace(run.layout.place(next(iter(batches.epoch(0)))))
+        evaluator = run.evaluator("validation") if problem.has_split("validation") else None
+        if evaluator is None:
+            _logger.warning(
+                "There is no validation data. Set validation_file or Problem.holdout to get some."
+            )
+
+        parameters = sum(x.shape.size for x in weights.values())
+        sizes = [bytes_per_device(part) for part in step.abstract_state]
+        _logger.info(
+            "%s parameters. Each device holds %.1f MB of weights and %.1f MB of optimizer state.",
+            f"{parameters:,}",
+            *(each / 1e6 for each in sizes),
+        )
+        with folder.locked():
+            if folder.has_checkpoints() != resuming:
+                raise UserError(f"Another run has just written to {folder.path}. Start again to resume it.")
+            state, progress = _starting_point(run, step)
+            texts = {"config": run.config.to_text(), "operative_config": run.config.operative_text()}
+            folder.write(**texts, vocabularies=run.vocabularies, data=dataset.fingerprint)
+            start, own = progress.step, run.callbacks(folder, run.store)
+            loop = Loop(
+                step,
+                state,
+                batches,
+                experiment.timetable,
+                evaluator=evaluator,
+                callbacks=own,
+                progress=progress,
+            )
+            del state  # The loop gives its buffers to the step.
+            loop.fit(callbacks)
+    return Summary(
+        start, progress.step, parameters, sizes[0], sizes[1], loop.results and loop.results.metrics
+    )
+
+
+def _starting_point(run: Run, step: TrainStep) -> tuple[TrainState, Progress]:
+    like = step.abstract_state
+    if restored := run.store.restore_latest(like._asdict()):
+        state, progress = TrainState(**restored[0]), restored[1].progress
+        if progress.step < step.total_steps:
+            _logger.info("Resuming from step %d of %d.", progress.step, step.total_steps)
+        else:
+            _logger.info("The run has finished, at step %d. Raise train_steps to go on.", progress.step)
+    else:
+        seed = run.experiment.seed
+        weights = (
+            run.origin.load(like.weights) if run.origin else initial_weights(run.model, run.layout, seed)
+        )
+        state, progress = step.start_from(weights), Progress()
+    run.store.resume_from(progress.step)
+    return state, progress
+
+
+def _check_changes(run: Run, folder: ModelFolder, dataset: Dataset, allowed: bool) -> None:
+    trained_on = folder.facts()["training_data"]
+    if trained_on is None:
+        raise UserError(
+            f"{folder.path} holds imported weights, not a run. To fine-tune them, give a new --model_dir "
+            f"and --gin.init_checkpoint={folder.path}."
+        )
+    old, new = assembly.resolved(Config([*assembly.defaults(), *run.saved])), assembly.resolved(run.config)
+    changed = [key for key in old | new if old.get(key) != new.get(key) and not _MAY_CHANGE.fullmatch(key)]
+    lines = []
+    for key in changed:
+        statement = run.config.get(key)
+        macros = f" ({', '.join(statement.macros)})" if statement and statement.macros else ""
+        lines.append(f"  {key}{macros}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}")
+    if trained_on != dataset.fingerprint:
+        lines.append("  the content of the training data")
+    if not lines:
+        return
+    difference = "\n".join([f"This is not the run that {folder.path} holds. These differ:", *lines])
+    if not allowed:
+        raise UserError(
+            f"{difference}\nUse a new --model_dir, or pass --allow_config_change to go on from its checkpoint."
+        )
+    _logger.warning("%s", difference)

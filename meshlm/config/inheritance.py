@@ -1,0 +1,128 @@
+"""What `init_checkpoint` brings: an architecture and a vocabulary, and never the old task."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from meshlm.config import assembly
+from meshlm.config.config import Config
+from meshlm.config.experiment import Experiment
+from meshlm.config.registry import configured
+from meshlm.config.statements import Kind, Statement
+from meshlm.config.values import Macro, map_leaves
+from meshlm.data import Vocabularies
+from meshlm.errors import UserError
+from meshlm.layers import Weights, weights_of
+from meshlm.training.checkpoints import check_shapes
+from meshlm.training.folder import ModelFolder
+
+# Parameters of a model that leave the meaning of its weights alone.
+_FREE = frozenset({"dropout_rate", "rate", "dtype", "scan", "rematerialize", "open_inputs", "loss_on_inputs"})
+_VOCABULARY = ("Problem.vocabulary", "Problem.input_vocabulary")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """Trained weights from anywhere, and what it takes to use them.
+
+    Attributes:
+        architecture: the statements and macros that build the model.
+        load: from the shapes and shardings of the model's weights to their values.
+    """
+
+    architecture: Sequence[Statement]
+    vocabularies: Vocabularies
+    load: Callable[[Weights], Weights]
+
+
+def model_folder_of(source: str) -> tuple[ModelFolder, str]:
+    """The model folder that a path names, and its checkpoint: `DIR` is the latest, `DIR/checkpoints/STEP` that one."""
+    path = Path(source).expanduser()
+    if path.parent.name == "checkpoints":
+        return ModelFolder(path.parent.parent), path.name
+    return ModelFolder(path), "latest"
+
+
+def from_model_folder(folder: ModelFolder, which: str = "latest") -> Checkpoint:
+    stored, vocabularies = assembly.saved(folder), folder.vocabularies()
+    store = folder.checkpoints(vocabularies)
+    return Checkpoint(
+        _build(stored, vocabularies)[1], vocabularies, lambda like: store.weights(which, like)[0]
+    )
+
+
+def inherit(checkpoint: Checkpoint, given: Sequence[Statement]) -> list[Statement]:
+    """`given`, with the checkpoint's architecture in place of any shipped one. The user's own must agree."""
+    inherited = {each.key: each for each in checkpoint.architecture}
+
+    def is_replaced(each: Statement) -> bool:
+        module = each.configurable.target.__module__ if each.configurable else ""
+        of_model = (
+            each.key in inherited
+            or each.key in _VOCABULARY
+            or module.startswith(("meshlm.layers", "meshlm.models"))
+        )
+        return of_model and each.name not in _FREE
+
+    own = {each.key: each for each in given if each.kind is Kind.USER}.values()
+    conflicts = [each for each in own if is_replaced(each) and not _agrees(each, inherited)]
+    if conflicts:
+        raise UserError(_describe(conflicts, checkpoint))
+    replaced = [each for each in given if is_replaced(each) and each.kind is not Kind.USER]
+    kept = [each for each in given if each not in replaced]
+    orphans = {name for each in replaced for name in each.macros} - set(inherited)
+    orphans -= {name for each in [*assembly.defaults(), *kept] for name in each.macros}
+    return [
+        *checkpoint.architecture,
+        *(each for each in kept if each.key not in orphans or each.kind is Kind.USER),
+    ]
+
+
+def _build(written: Sequence[Statement], vocabularies: Vocabularies) -> tuple[Weights, list[Statement]]:
+    """The weights of the model that these statements describe, and the statements that it took."""
+    config = Config([*assembly.defaults(), *written])
+    with config.active():
+        experiment = configured(Experiment)()
+        with config.recording() as read:
+            model = experiment.make_model(vocabularies)
+    length = config.literal("sequence_length")
+    choice = [each for each in config.statements if each.key == "Experiment.model"]
+    # A table of positions keeps its size when the new task has rows of another length.
+    return weights_of(model), [
+        dataclasses.replace(
+            each, parsed=map_leaves(lambda x: length if x == Macro("sequence_length") else x, each.parsed)
+        )
+        for each in choice + read
+        if each.key != "sequence_length"
+    ]
+
+
+def _agrees(statement: Statement, inherited: dict[str, Statement]) -> bool:
+    def value(each: Statement) -> object:
+        known = isinstance(each.parsed, Macro) and each.parsed.name in inherited
+        return value(inherited[each.parsed.name]) if known else each.parsed
+
+    if statement.key in inherited:
+        return value(statement) == value(inherited[statement.key])
+    parameter = statement.configurable and statement.configurable.parameters.get(statement.name)
+    return bool(parameter and value(statement) == parameter.default)
+
+
+def _describe(conflicts: Sequence[Statement], checkpoint: Checkpoint) -> str:
+    inherited = {each.key: f", which has {each.value}" for each in checkpoint.architecture}
+    lines = [
+        f"  {each.origin}: {each} conflicts with init_checkpoint{inherited.get(each.key, '')}"
+        for each in conflicts
+    ]
+    message = "\n".join(
+        ["init_checkpoint brings its own architecture and vocabulary. Remove these settings:", *lines]
+    )
+    try:
+        wanted, stored = (
+            {path: x.array.shape for path, x in _build(written, checkpoint.vocabularies)[0].items()}
+            for written in ([*checkpoint.architecture, *conflicts], checkpoint.architecture)
+        )
+        check_shapes(wanted, stored, "Its weights")
+    except UserError as error:
+        message += f"\n{error}"
+    return message

@@ -1,0 +1,159 @@
+"""Builds what the commands use from a configuration."""
+
+import functools
+import logging
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from meshlm.config import assembly
+from meshlm.config.assembly import Settings
+from meshlm.config.checkpoint_sources import open_checkpoint
+from meshlm.config.config import Config
+from meshlm.config.experiment import Experiment
+from meshlm.config.inheritance import Checkpoint, from_model_folder, inherit
+from meshlm.config.registry import configured
+from meshlm.config.statements import Statement
+from meshlm.data import Dataset, IdVocabulary, Vocabularies
+from meshlm.decoding import Predictor
+from meshlm.errors import UserError
+from meshlm.evaluation import Evaluator, TextEvaluation
+from meshlm.layers import Weights, weights_of
+from meshlm.mesh import Layout, make_layout, named
+from meshlm.models import Model
+from meshlm.training import Callback, CheckpointStore, TrainStep
+from meshlm.training.folder import ModelFolder
+
+_logger = logging.getLogger(__name__)
+
+
+class Run:
+    """A checked configuration. Data, devices and weights are touched only when they are asked for.
+
+    Use it within `config.active()`, so that a researcher's own configurables get their bindings.
+
+    Args:
+        stored: whether the folder's saved config and vocabulary apply.
+    """
+
+    def __init__(self, folder: ModelFolder | None, settings: Settings, *, stored: bool) -> None:
+        self.folder, self.stored = folder, stored
+        self.saved: list[Statement] = assembly.saved(folder) if folder and stored else []
+        given = settings.read()
+        self.origin: Checkpoint | None = None
+        source = Config(assembly.assemble(self.saved, given)).literal("Experiment.init_checkpoint")
+        if source is not None:
+            # A run that has begun has all it needs, even if what it began from is gone.
+            begun = folder is not None and stored and folder.has_checkpoints()
+            self.origin = from_model_folder(folder) if folder and begun else open_checkpoint(source)
+            given = inherit(self.origin, given)
+        self.config = Config(assembly.with_mesh_that_fits(assembly.assemble(self.saved, given)))
+        with self.config.active():
+            self.experiment = configured(Experiment)()
+            self._check_settings()
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        experiment = self.experiment
+        layout = make_layout(
+            experiment.mesh_shape, experiment.layout_rules, experiment.parameter_layout_rules
+        )
+        devices = jax.devices()
+        _logger.info(
+            "Mesh %s on %d of %d %s devices, with the rules %r%s.",
+            layout.mesh_shape,
+            layout.mesh.size,
+            len(devices),
+            devices[0].device_kind,
+            experiment.layout_rules,
+            f" and, for weights, {experiment.parameter_layout_rules!r}" if layout.parameter_rules else "",
+        )
+        return layout
+
+    @functools.cached_property
+    def vocabularies(self) -> Vocabularies:
+        if self.folder and self.stored:
+            return self.folder.vocabularies()
+        return self.origin.vocabularies if self.origin else self.experiment.problem.build_vocabularies()
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return self.experiment.make_model(self.vocabularies)
+
+    @functools.cached_property
+    def store(self) -> CheckpointStore:
+        assert self.folder is not None
+        return self.folder.checkpoints(self.vocabularies)
+
+    def dataset(self, split: str) -> Dataset:
+        dataset = self.experiment.problem.dataset(split, self.vocabularies)
+        for warning in dataset.warnings():
+            _logger.warning("%s", warning)
+        return dataset
+
+    def abstract_weights(self) -> Weights:
+        """The shapes and shardings of the weights. Refuses a layout that is illegal for them, or misspelt."""
+        weights = self.layout.abstract(weights_of(self.model))
+        self.layout.check_rules(lambda: self._trace(self.model, self.layout))
+        return weights
+
+    def weights(self, checkpoint: int | str = "latest") -> tuple[Weights, int | str]:
+        """The weights of a checkpoint on the mesh, and its step or name."""
+        return self.store.weights(checkpoint, self.abstract_weights())
+
+    def predictor(self, weights: Weights | None = None) -> Predictor:
+        experiment = self.experiment
+        parts = (self.model, self.layout, self.vocabularies, experiment.problem, experiment.decoding)
+        return Predictor(*parts, weights=weights, scope=self.config.active)
+
+    def evaluator(self, split: str) -> Evaluator:
+        experiment, replicas = self.experiment, self.layout.ways("batch")
+        dataset, options = self.dataset(split), experiment.evaluation
+        self.model.check_lengths(dataset.lengths)
+        text = None
+        if options.metrics:
+            text = TextEvaluation(self.predictor(), list(experiment.problem.examples(split)), options.metrics)
+        rows = options.batch_size or experiment.optimization.rows_at_once(
+            experiment.batch_size, max(dataset.lengths.values()), replicas
+        )
+        return Evaluator(self.model, self.layout, dataset, -(-rows // replicas) * replicas, text)
+
+    def callbacks(self, folder: ModelFolder, store: CheckpointStore) -> Sequence[Callback]:
+        experiment = self.experiment
+        reporters = [reporter(folder.path) for reporter in experiment.reporters]
+        return [*experiment.callbacks, *reporters, experiment.checkpoints(store)]
+
+    def _check_settings(self) -> None:
+        """Builds everything once with a stand-in vocabulary, so that a mistake shows before any data is read."""
+        vocabulary = IdVocabulary(2)
+        shared = self.experiment.problem.input_vocabulary is None
+        model = self.experiment.make_model(
+            Vocabularies(vocabulary, vocabulary if shared else IdVocabulary(3))
+        )
+        nowhere = ModelFolder(".")
+        self.callbacks(nowhere, CheckpointStore(nowhere.path))
+        try:
+            self.config.check_used()
+        except UserError:
+            # A researcher's function may be called only while the step is traced, which takes a moment.
+            self._trace(model, make_layout("batch:1", ""))
+            self.config.check_used()
+
+    def _trace(self, model: Model, layout: Layout) -> None:
+        experiment = self.experiment
+        rows = layout.ways("batch") * (experiment.optimization.num_microbatches or 1)
+        features = {
+            key + suffix: named(jax.ShapeDtypeStruct((rows, length), np.int32), "batch", "length")
+            for key, length in experiment.problem.lengths.items()
+            for suffix in ("", "_segmentation", "_position", "_example")
+        }
+        model.check_lengths(experiment.problem.lengths)
+        TrainStep(model, layout, experiment.optimization, total_steps=1).trace(features)
+
+
+def load_predictor(folder: ModelFolder, settings: Settings, checkpoint: int | str = "latest") -> Predictor:
+    run = Run(folder, settings, stored=True)
+    with run.config.active():
+        weights, _ = run.weights(checkpoint)
+        return run.predictor(weights)
