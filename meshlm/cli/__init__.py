@@ -20,6 +20,7 @@ _COMMANDS = {
     "eval": "evaluate",
     "predict": "predict",
     "score": "score",
+    "import": "import_model",
     "config": "configuration",
     "data": "data",
 }

@@ -1,7 +1,54 @@
 """Opens whatever `init_checkpoint` names."""
 
-from meshlm.config.inheritance import Checkpoint, from_model_folder, model_folder_of
+from pathlib import Path
+
+from meshlm.config.architectures import architecture_statements
+from meshlm.config.inheritance import Checkpoint, build, from_model_folder, model_folder_of
+from meshlm.config.operative_config import read_operative_config
+from meshlm.data import Vocabularies, Vocabulary
+from meshlm.errors import UserError
+from meshlm.pretrained import Pretrained, open_hugging_face, open_mesh_tensorflow
+from meshlm.pretrained.mesh_tensorflow import CONFIG_FILE
+from meshlm.pretrained.tensor_files import TensorFlowCheckpoint
+
+__all__ = ["from_pretrained", "open_checkpoint", "open_pretrained"]
 
 
-def open_checkpoint(source: str) -> Checkpoint:
-    return from_model_folder(*model_folder_of(source))
+def open_checkpoint(source: str, vocabulary: str | Vocabulary | None = None) -> Checkpoint:
+    """Opens a meshlm folder, a Hugging Face folder or name, or a Mesh TensorFlow folder.
+
+    Args:
+        vocabulary: for a Mesh TensorFlow checkpoint, which has none: a vocabulary, its file, or "ids".
+    """
+    folder, which = model_folder_of(source)
+    if folder.exists():
+        return from_model_folder(folder, which)
+    return from_pretrained(open_pretrained(source, vocabulary if _mesh_folder(source) else None), source)
+
+
+def open_pretrained(source: str, vocabulary: str | Vocabulary | None = None) -> Pretrained:
+    path = Path(source).expanduser()
+    if folder := _mesh_folder(source):
+        bindings = read_operative_config(folder / CONFIG_FILE)
+        return open_mesh_tensorflow(folder, bindings, TensorFlowCheckpoint(path), vocabulary)
+    if path.exists() and not (path / "config.json").is_file():
+        raise UserError(
+            f"{source!r} is not a model's folder. Give one that has meshlm.json (meshlm), config.json "
+            f"(Hugging Face) or {CONFIG_FILE} (Mesh TensorFlow)."
+        )
+    return open_hugging_face(source, vocabulary)
+
+
+def from_pretrained(pretrained: Pretrained, source: str) -> Checkpoint:
+    """Refuses weights that do not fit now, before a run has written anything."""
+    vocabularies = Vocabularies(pretrained.vocabulary, pretrained.vocabulary)
+    shapes, architecture = build(architecture_statements(pretrained, source), vocabularies)
+    pretrained.weights.check(shapes)
+    return Checkpoint(architecture, vocabularies, pretrained.weights.load)
+
+
+def _mesh_folder(source: str) -> Path | None:
+    """The Mesh TensorFlow folder that `DIR` or `DIR/model.ckpt-STEP` names."""
+    path = Path(source).expanduser()
+    folder = path.parent if Path(f"{path}.index").is_file() else path
+    return folder if (folder / CONFIG_FILE).is_file() else None

@@ -10,7 +10,7 @@ from meshlm.config.experiment import Experiment
 from meshlm.config.registry import configured
 from meshlm.config.statements import Kind, Statement
 from meshlm.config.values import Macro, map_leaves
-from meshlm.data import Vocabularies
+from meshlm.data import Problem, Vocabularies, Vocabulary
 from meshlm.errors import UserError
 from meshlm.layers import Weights, weights_of
 from meshlm.training.checkpoints import check_shapes
@@ -47,19 +47,30 @@ def from_model_folder(folder: ModelFolder, which: str = "latest") -> Checkpoint:
     stored, vocabularies = assembly.saved(folder), folder.vocabularies()
     store = folder.checkpoints(vocabularies)
     return Checkpoint(
-        _build(stored, vocabularies)[1], vocabularies, lambda like: store.weights(which, like)[0]
+        build(stored, vocabularies)[1], vocabularies, lambda like: store.weights(which, like)[0]
     )
+
+
+def stated_vocabulary(written: Sequence[Statement]) -> Vocabulary | None:
+    """The vocabulary that `Problem.vocabulary` gives, unless there is none or it is learned from the data."""
+    relevant = [each for each in written if each.key == _VOCABULARY[0] or not each.key.startswith("Problem.")]
+    with Config(relevant).active():
+        recipe = configured(Problem)().vocabulary
+    return None if recipe is None or getattr(recipe, "learns", False) else recipe.build(())
 
 
 def inherit(checkpoint: Checkpoint, given: Sequence[Statement]) -> list[Statement]:
     """`given`, with the checkpoint's architecture in place of any shipped one. The user's own must agree."""
     inherited = {each.key: each for each in checkpoint.architecture}
+    # To name the checkpoint's own vocabulary is no conflict. That is how Mesh TensorFlow's get one.
+    same = stated_vocabulary([*assembly.defaults(), *given]) == checkpoint.vocabularies.targets
+    vocabulary_keys = _VOCABULARY[1:] if same else _VOCABULARY
 
     def is_replaced(each: Statement) -> bool:
         module = each.configurable.target.__module__ if each.configurable else ""
         of_model = (
             each.key in inherited
-            or each.key in _VOCABULARY
+            or each.key in vocabulary_keys
             or module.startswith(("meshlm.layers", "meshlm.models"))
         )
         return of_model and each.name not in _FREE
@@ -78,7 +89,7 @@ def inherit(checkpoint: Checkpoint, given: Sequence[Statement]) -> list[Statemen
     ]
 
 
-def _build(written: Sequence[Statement], vocabularies: Vocabularies) -> tuple[Weights, list[Statement]]:
+def build(written: Sequence[Statement], vocabularies: Vocabularies) -> tuple[Weights, list[Statement]]:
     """The weights of the model that these statements describe, and the statements that it took."""
     config = Config([*assembly.defaults(), *written])
     with config.active():
@@ -119,7 +130,7 @@ def _describe(conflicts: Sequence[Statement], checkpoint: Checkpoint) -> str:
     )
     try:
         wanted, stored = (
-            {path: x.array.shape for path, x in _build(written, checkpoint.vocabularies)[0].items()}
+            {path: x.array.shape for path, x in build(written, checkpoint.vocabularies)[0].items()}
             for written in ([*checkpoint.architecture, *conflicts], checkpoint.architecture)
         )
         check_shapes(wanted, stored, "Its weights")

@@ -12,7 +12,7 @@ from meshlm.config.assembly import Settings
 from meshlm.config.checkpoint_sources import open_checkpoint
 from meshlm.config.config import Config
 from meshlm.config.experiment import Experiment
-from meshlm.config.inheritance import Checkpoint, from_model_folder, inherit
+from meshlm.config.inheritance import Checkpoint, from_model_folder, inherit, stated_vocabulary
 from meshlm.config.registry import configured
 from meshlm.config.statements import Statement
 from meshlm.data import Dataset, IdVocabulary, Vocabularies
@@ -35,18 +35,29 @@ class Run:
 
     Args:
         stored: whether the folder's saved config and vocabulary apply.
+        origin: what `init_checkpoint` names, if that has been opened already.
     """
 
-    def __init__(self, folder: ModelFolder | None, settings: Settings, *, stored: bool) -> None:
+    def __init__(
+        self,
+        folder: ModelFolder | None,
+        settings: Settings,
+        *,
+        stored: bool,
+        origin: Checkpoint | None = None,
+    ) -> None:
         self.folder, self.stored = folder, stored
         self.saved: list[Statement] = assembly.saved(folder) if folder and stored else []
         given = settings.read()
         self.origin: Checkpoint | None = None
-        source = Config(assembly.assemble(self.saved, given)).literal("Experiment.init_checkpoint")
+        written = assembly.assemble(self.saved, given)
+        source = Config(written).literal("Experiment.init_checkpoint")
         if source is not None:
             # A run that has begun has all it needs, even if what it began from is gone.
             begun = folder is not None and stored and folder.has_checkpoints()
-            self.origin = from_model_folder(folder) if folder and begun else open_checkpoint(source)
+            if folder and begun:
+                origin = from_model_folder(folder)
+            self.origin = origin or open_checkpoint(source, stated_vocabulary(written))
             given = inherit(self.origin, given)
         self.config = Config(assembly.with_mesh_that_fits(assembly.assemble(self.saved, given)))
         with self.config.active():

@@ -57,8 +57,11 @@ class LearnedPositions(Positions):
         return x + take(self.table.read(), "positions", position).astype(x.dtype)
 
 
-def _angles(position: NamedTensor, name: str, size: int, base: float) -> NamedTensor:
-    frequencies = base ** (-np.arange(0, size, 2) / size)
+def _frequencies(size: int, base: float) -> np.ndarray:
+    return base ** (-np.arange(0, size, 2) / size)
+
+
+def _angles(position: NamedTensor, name: str, frequencies: np.ndarray) -> NamedTensor:
     return position.astype(jnp.float32) * named(jnp.asarray(frequencies, jnp.float32), name)
 
 
@@ -71,21 +74,45 @@ class SinusoidalPositions(Positions):
         self.base = base
 
     def embed(self, x: NamedTensor, position: NamedTensor) -> NamedTensor:
-        angles = _angles(position, "d_model", x.shape["d_model"], self.base)
+        angles = _angles(position, "d_model", _frequencies(x.shape["d_model"], self.base))
         return x + concatenate([lift(jnp.sin)(angles), lift(jnp.cos)(angles)], "d_model").astype(x.dtype)
 
 
 class RotaryPositions(Positions):
-    """Rotates queries and keys (Su et al. 2021). Element i of `d_kv` pairs with element i + d_kv / 2."""
+    """Rotates queries and keys (Su et al. 2021). Element i of `d_kv` pairs with element i + d_kv / 2.
 
-    def __init__(self, d_model: int, num_heads: int, *, base: float = 10000.0) -> None:
-        self.base = base
+    Args:
+        stretch: slows the rotations by this factor, for a longer context.
+        original_length: if set, stretch as Llama 3.1 does: fully the pairs that make fewer than `turns[0]`
+            turns in this length, not at all those that make more than `turns[1]`, and in part the rest.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        *,
+        base: float = 10000.0,
+        stretch: float = 1.0,
+        original_length: int | None = None,
+        turns: tuple[float, float] = (1.0, 4.0),
+    ) -> None:
+        require_positive(base=base, stretch=stretch, original_length=original_length)
+        if turns[0] > turns[1]:
+            raise UserError(f"RotaryPositions.turns is {turns}. Put the lower number first.")
+        self.base, self.stretch, self.original_length, self.turns = base, stretch, original_length, turns
+
+    def _stretched(self, frequencies: np.ndarray) -> np.ndarray:
+        if self.original_length is None:
+            return frequencies / self.stretch
+        turns = frequencies * self.original_length / (2 * math.pi)
+        return frequencies * np.interp(turns, self.turns, (1 / self.stretch, 1))
 
     def rotate(self, x: NamedTensor, position: NamedTensor) -> NamedTensor:
         half, odd = divmod(x.shape["d_kv"], 2)
         if odd:
             raise UserError(f"Rotary positions need an even d_kv, not {x.shape['d_kv']}.")
-        angles = _angles(position, "d_kv", 2 * half, self.base)
+        angles = _angles(position, "d_kv", self._stretched(_frequencies(2 * half, self.base)))
         sine, cosine = lift(jnp.sin)(angles), lift(jnp.cos)(angles)
         first, second = x.select(d_kv=slice(half)), x.select(d_kv=slice(half, None))
         rotated = [first * cosine - second * sine, second * cosine + first * sine]

@@ -1,0 +1,133 @@
+"""Safetensors files and TensorFlow checkpoints, as `Tensors`."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from meshlm.errors import UserError
+
+__all__ = ["Safetensors", "TensorFlowCheckpoint", "read_json", "write_json", "write_safetensors"]
+
+_SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+# NumPy knows bfloat16 once JAX is imported.
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not JSON ({error}). Get it again.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} is not a JSON object. Get it again.")
+    return value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
+
+
+class Safetensors:
+    """The weights of a Hugging Face folder, in one file or in the several that an index lists."""
+
+    def __init__(self, folder: Path, source: str) -> None:
+        self._source = source
+        self._slices: dict[str, Any] = {}
+        for path in _safetensors_files(folder, source):
+            try:
+                file = safetensors.safe_open(path, "numpy")
+            except (safetensors.SafetensorError, OSError) as error:
+                raise UserError(f"{path} is missing or damaged ({error}). Get it again.") from None
+            self._slices |= {name: file.get_slice(name) for name in file.offset_keys()}
+        self.shapes = {name: tuple(each.get_shape()) for name, each in self._slices.items()}
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        tensor = self._slices[name]
+        if tensor.get_dtype() not in _FLOATS:
+            raise UserError(
+                f"{self._source} stores {name} as {tensor.get_dtype()}. Use a model that is not quantized."
+            )
+        return tensor[index]
+
+
+def _safetensors_files(folder: Path, source: str) -> list[Path]:
+    if (folder / _SINGLE_FILE).is_file():
+        return [folder / _SINGLE_FILE]
+    if not (folder / _INDEX_FILE).is_file():
+        raise UserError(
+            f"{source} has no {_SINGLE_FILE}. meshlm does not read pytorch_model.bin, as a pickle can run "
+            "code. Load the model in transformers, and import the folder that save_pretrained writes."
+        )
+    files = read_json(folder / _INDEX_FILE).get("weight_map")
+    if not isinstance(files, dict) or any(Path(str(name)).name != name for name in files.values()):
+        raise UserError(f"{folder / _INDEX_FILE} needs a weight_map of files in its folder. Get it again.")
+    return [folder / name for name in sorted(set(files.values()))]
+
+
+def write_safetensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], file_bytes: int) -> None:
+    """Writes files of about `file_bytes` at most, and holds only one of them in memory."""
+    written: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        safetensors.numpy.save_file(pending, folder / str(len(written)), metadata={"format": "pt"})
+        written.append(list(pending))
+        pending.clear()
+
+    for name, array in tensors:
+        if pending and sum(each.nbytes for each in (array, *pending.values())) > file_bytes:
+            flush()
+        pending[name] = array
+        total += array.nbytes
+    flush()
+    files = {}
+    for number, names in enumerate(written):
+        file = f"model-{number + 1:05}-of-{len(written):05}.safetensors" if written[1:] else _SINGLE_FILE
+        (folder / str(number)).rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    if written[1:]:
+        write_json(folder / _INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
+
+
+class TensorFlowCheckpoint:
+    """The checkpoint with a prefix such as `DIR/model.ckpt-1000`, or the newest in a folder.
+
+    TensorFlow reads a variable whole, so one matrix of one layer is in memory at a time.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._prefix = _newest_checkpoint(path) if path.is_dir() else path
+        try:
+            import tensorflow as tf
+        except ImportError:
+            raise UserError("Reading a TensorFlow checkpoint needs TensorFlow. Install tensorflow.") from None
+        self._errors = (tf.errors.OpError, ValueError, IndexError, RuntimeError)
+        try:
+            self._reader = tf.train.load_checkpoint(str(self._prefix.absolute()))
+        except self._errors as error:
+            raise self._damaged(error) from None
+        self.shapes = {name: tuple(shape) for name, shape in self._reader.get_variable_to_shape_map().items()}
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        try:
+            return self._reader.get_tensor(name)[index]
+        except self._errors as error:
+            raise self._damaged(error) from None
+
+    def _damaged(self, error: Exception) -> UserError:
+        return UserError(f"The checkpoint {self._prefix} is incomplete or damaged ({error}). Copy it again.")
+
+
+def _newest_checkpoint(folder: Path) -> Path:
+    # The file `checkpoint` is not asked: it often names the place that the folder was copied from.
+    prefixes = [path.with_suffix("") for path in folder.glob("*.index")]
+    if not prefixes:
+        raise UserError(f"{folder} has no TensorFlow checkpoint. Copy its model.ckpt-STEP.* files there.")
+    return max(prefixes, key=lambda prefix: [int(number) for number in re.findall(r"\d+", prefix.name)])
