@@ -21,6 +21,7 @@ _COMMANDS = {
     "predict": "predict",
     "score": "score",
     "import": "import_model",
+    "export": "export",
     "config": "configuration",
     "data": "data",
 }

@@ -63,8 +63,7 @@ def open_hugging_face(source: str, vocabulary: str | Vocabulary | None = None) -
         folder = hub.download(source, ["config.json", *_WEIGHT_FILES, *TOKENIZER_FILES])
 
     architecture, weights = _weights(family, architecture, Safetensors(folder, source), source)
-    ends = options.get("eos_token_id")
-    eos_ids = [family.eos_id] if ends in (None, []) else ends if isinstance(ends, list) else [ends]
+    eos_ids = _eos_ids(options, family)
     own = None
     if vocabulary is None:
         bos_id = options.get("bos_token_id", 1 if family is LLAMA else None)
@@ -86,6 +85,14 @@ def open_hugging_face(source: str, vocabulary: str | Vocabulary | None = None) -
         weights=weights,
         lengths=dict.fromkeys(("inputs", "targets") if family is T5 else ("targets",), length),
     )
+
+
+def _eos_ids(options: Options, family: Family) -> list[int]:
+    stated = options.get("eos_token_id")
+    ids = [family.eos_id] if stated is None else stated if isinstance(stated, list) else [stated]
+    if not ids or any(type(each) is not int for each in ids):
+        options.refuse("eos_token_id", "an id or a list of ids")
+    return ids
 
 
 def _weights(

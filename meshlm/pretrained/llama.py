@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
+from meshlm.errors import UserError
 from meshlm.pretrained.architecture import Architecture, Rotary, Stack
 from meshlm.pretrained.family import ACTIVATIONS, HEAD, Family, activation_name
 from meshlm.pretrained.options import Options
@@ -68,6 +69,8 @@ def _read_rotary(options: Options) -> Rotary:
 def _write(architecture: Architecture, length: int) -> dict[str, Any]:
     stack, rotary = architecture.decoder, architecture.decoder.positions
     assert isinstance(rotary, Rotary)
+    if architecture.d_model % stack.num_heads:
+        raise UserError("its Llama needs a d_model that is a multiple of num_heads")
     scaling: dict[str, Any] | None = None
     if rotary.original_length is not None:
         length = max(length, round(rotary.original_length * rotary.stretch))

@@ -1,0 +1,49 @@
+"""Write a checkpoint as a Hugging Face folder, which transformers loads."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from meshlm.cli import flags
+
+if TYPE_CHECKING:
+    from meshlm.decoding import Decoding
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--export_dir", metavar="DIR", required=True, help="a new or empty folder")
+    flags.add_checkpoint(parser)
+
+
+def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+    from meshlm.config.run import Run
+    from meshlm.pretrained import Export
+    from meshlm.pretrained.staging import check_unused
+
+    folder = Path(arguments.export_dir).expanduser()
+    check_unused(folder, "--export_dir")
+    opened = Run(flags.model_folder(arguments), flags.settings(arguments), stored=True)
+    problem = opened.experiment.problem
+    with opened.config.active():
+        export = Export(opened.model, opened.vocabularies, max(problem.lengths.values()))
+        weights, step = opened.weights(arguments.checkpoint)
+    export.write(folder, weights, generation=_generation(opened.experiment.decoding))
+    if problem.task_prefix:
+        logging.getLogger(__name__).warning(
+            "transformers adds no task prefix. Put %r before each input.", problem.task_prefix
+        )
+    model_class = export.family.model_class
+    result = {"export_dir": str(folder), "step": step, "architecture": model_class}
+    return result, f"Exported checkpoint {step} to {folder}, as {model_class}."
+
+
+def _generation(decoding: Decoding) -> dict[str, Any]:
+    settings: dict[str, Any] = {"max_new_tokens": decoding.max_decode_length, "num_beams": decoding.beam_size}
+    if decoding.temperature > 0:
+        # Left unset, top_k would be 50.
+        settings |= {"do_sample": True, "temperature": decoding.temperature, "top_k": decoding.top_k or 0}
+        settings |= {"top_p": decoding.top_p or 1.0}
+    return settings
