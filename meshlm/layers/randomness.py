@@ -44,12 +44,18 @@ class Randomness:
             if isinstance(part, str):
                 part = zlib.crc32(part.encode())
             part = np.uint32(part % 2**32) if isinstance(part, int) else part.astype(jnp.uint32)
-            key = lift(lambda key, part: _mix(_mix(key + _GOLDEN_RATIO) ^ part))(key, part)
+            key = key * _GOLDEN_RATIO + np.uint32(1)
+            # Names and scalars wait to be mixed in `bits`. The time that LLVM takes to vectorize a chain of
+            # mixes grows exponentially, and one for each level of a model's path never finishes.
+            if isinstance(part, NamedTensor):
+                key = lift(lambda key, part: _mix(_mix(key) ^ part))(key, part)
+            else:
+                key += part
         return Randomness(key)
 
     def bits(self, shape: Shape) -> NamedTensor:
         """32 random bits for each element."""
-        counter, stride = self.key, int(_GOLDEN_RATIO)
+        counter, stride = lift(_mix)(self.key), int(_GOLDEN_RATIO)
         for name in sorted(shape.without(*self.key.names), reverse=True):
             counter = counter + arange(name, shape[name], jnp.uint32) * np.uint32(stride)
             stride = stride * shape[name] % 2**32
