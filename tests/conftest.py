@@ -8,6 +8,8 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# Tests spend their time compiling tiny programs, which run fast enough unoptimized.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 
 @pytest.fixture(scope="session", autouse=True)
