@@ -7,6 +7,7 @@ import logging
 import re
 import shutil
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,8 @@ class CheckpointStore:
 
     def __init__(self, folder: Path, vocabulary: str = "") -> None:
         self.folder, self.vocabulary = Path(folder).absolute(), vocabulary
-        self._writer: ocp.AsyncCheckpointer | None = None
+        self._background = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
@@ -80,7 +82,7 @@ class CheckpointStore:
         rank: float | None = None,
         keep: int | None = None,
     ) -> None:
-        """Starts writing in the background. Only once that is done are all but the `keep` latest and the best removed."""
+        """Writes in the background, and only then removes all but the `keep` latest and the best."""
         self.wait()
         flat = {part: _flatten(tree) for part, tree in parts.items()}
         checksums, finite = jax.device_get(_inspect(flat))
@@ -93,21 +95,27 @@ class CheckpointStore:
             for part, named in flat.items()
         }
         record = dataclasses.asdict(Record(progress, self.vocabulary, rank, arrays))
-        options = ocp.options.AsyncOptions(post_finalization_callback=lambda: self.prune(keep))
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
         items: dict[str, Any] = {part: ocp.args.StandardSave(named) for part, named in flat.items() if named}
-        self._writer.save(
+        writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        writer.save(
             self.folder / str(progress.step), ocp.args.Composite(record=ocp.args.JsonSave(record), **items)
         )
 
-    def wait(self) -> None:
-        """Returns once the last save is complete."""
-        writer, self._writer = self._writer, None
-        if writer is not None:
+        def finish() -> None:
+            # Not Orbax's post_finalization_callback, which runs before the checkpoint gets its final name.
             writer.close()
+            self.prune(keep)
+
+        self._saving = self._background.submit(finish)
+
+    def wait(self) -> None:
+        """Returns once the last save is complete, or raises what stopped it."""
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
 
     def restore(self, step: int, parts: Mapping[str, Any]) -> tuple[dict[str, Any], Record]:
-        """Reads trees like `parts`, whose leaves give shapes and shardings. Each device reads only its shards."""
+        """Reads trees with the shapes and shardings of `parts`. Each device reads only its shards."""
         record, path = self.record(step), self.folder / str(step)
         if record.vocabulary != self.vocabulary:
             raise UserError(
@@ -184,7 +192,7 @@ class CheckpointStore:
         return self.restore(step, parts)[0]["weights"], step
 
     def resume_from(self, step: int) -> None:
-        """Clears the way to write the steps after this one: sets damaged checkpoints aside, and drops half-made ones."""
+        """Makes way for later steps: sets damaged checkpoints aside, and drops half-made ones."""
         for later in self.steps():
             if later > step:
                 aside = self.folder / f"{later}.damaged"

@@ -87,7 +87,7 @@ class Loop:
         self._gradients = gradients
 
     def fit(self, callbacks: Sequence[Callback] = ()) -> TrainState:
-        """Trains to the end of the timetable. These callbacks come before the loop's own, for this call only."""
+        """Trains to the end. These callbacks come before the loop's own, for this call only."""
         self._active = [*callbacks, *self.callbacks]
         self._split = any(callback.needs_gradients for callback in self._active)
         self._averages, self._compiled = Averages(self.progress), False
@@ -217,7 +217,7 @@ class Loop:
         body: Callable[[], None],
         before_end: Callable[[], None] = lambda: None,
     ) -> None:
-        """Runs `body` between two events. A cancellation that is not its own goes on outward after the second."""
+        """Runs `body` between two events. A cancellation that is not its own is raised after both."""
         cancels: list[Cancel] = []
         try:
             self._fire(f"on_{name}_start")

@@ -23,7 +23,7 @@ def count_microbatches(
     if batch_size % parts:
         sizes = [str(n) for n in (batch_size // parts * parts, (batch_size // parts + 1) * parts) if n]
         raise UserError(
-            f"batch_size {batch_size} does not divide into {replicas} replicas (the devices that split 'batch') "
+            f"batch_size {batch_size} does not divide into {replicas} replicas (the splits of 'batch') "
             f"times {count or 1} microbatches. Make batch_size {' or '.join(sizes)}, or change mesh_shape or "
             "num_microbatches."
         )

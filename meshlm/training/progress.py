@@ -23,8 +23,8 @@ class Diverged(UserError):
 
     def __init__(self, what: str, step: int) -> None:
         super().__init__(
-            f"Training stopped: {what} at step {step}. Nothing from then on was saved, and earlier checkpoints "
-            "are intact. Try a lower learning_rate, a longer warm-up, or Optimization.clip_norm."
+            f"Training stopped: {what} at step {step}. Nothing from then on was saved, and earlier "
+            "checkpoints are intact. Try a lower learning_rate, a longer warm-up, or clip_norm."
         )
 
 

@@ -114,7 +114,7 @@ class TrainStep:
         return TrainState(weights, init(weights))
 
     def trace(self, features: Features) -> Any:
-        """Traces the whole step for a batch or its shapes. That finds an illegal layout, and compiles nothing."""
+        """Traces the whole step for a batch or its shapes. That checks the layout, and compiles nothing."""
         return self.whole.trace(self.abstract_state, features, np.int32(0))
 
     def _whole(

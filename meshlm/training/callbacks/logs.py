@@ -59,7 +59,7 @@ class MetricsFile(Reporter):
 
 
 class TensorBoard(Reporter):
-    """Writes metrics as `train/<name>` and `validation/<name>`, to event files in the folder `tensorboard`."""
+    """Writes metrics as `train/<name>` and `validation/<name>`, to event files in `tensorboard`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder) / "tensorboard"

@@ -50,7 +50,8 @@ class ProgressBar(Reporter):
             left = datetime.timedelta(seconds=round((total - step) * metrics["step_seconds"]))
             line += (
                 f"  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
-                f"  {1000 * metrics['step_seconds']:.0f} ms/step (data {1000 * metrics['data_wait_seconds']:.0f})"
+                f"  {1000 * metrics['step_seconds']:.0f} ms/step"
+                f" (data {1000 * metrics['data_wait_seconds']:.0f})"
             )
         if self._console.is_terminal:
             self._bar.update(self._task, description=line)
