@@ -54,7 +54,7 @@ def _describe(report: DataReport) -> Iterator[str]:
         commonest = ", ".join(f"{text!r} {count:,}" for text, count in feature.commonest_unknown.items())
         yield f"  {key}: {feature.tokens:,} tokens; lengths {lengths}"
         yield (
-            f"    truncated: {feature.truncated_examples:,} examples, by {feature.truncated_tokens:,} tokens; "
+            f"    truncated: {feature.truncated_examples:,} examples, {feature.truncated_tokens:,} tokens; "
             f"split over rows: {feature.split_documents:,}; empty: {feature.empty_examples:,}"
         )
         yield (

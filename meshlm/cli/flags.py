@@ -59,7 +59,7 @@ def add_checkpoint(parser: argparse.ArgumentParser, more: str = "") -> None:
 
 
 def expand_short_bindings(argv: Sequence[str]) -> list[str]:
-    """Turns `--gin.NAME=VALUE` into `--gin_param`. A value that is not gin, such as a path, is taken as text."""
+    """Turns `--gin.NAME=VALUE` into `--gin_param`. A value that is not gin, such as a path, is text."""
     expanded = []
     for argument in argv:
         name, equals, value = argument.removeprefix("--gin.").partition("=")

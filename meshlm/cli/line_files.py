@@ -33,15 +33,18 @@ def check_output(output: str, *inputs: str) -> None:
         raise UserError(f"--output_file={output} is also an input. Give it another name.")
 
 
-def write_lines(output: str, lines: Iterable[str], total: int) -> None:
-    """The file appears only when it is complete. A pipe or a device is written to as it is."""
-    path = Path(output)
+def write_lines(output: str, lines: Iterable[str], total: int) -> tuple[dict[str, object], str]:
+    """Writes a file, which appears only when it is complete, and returns the command's result."""
+    path, started = Path(output), time.monotonic()
+    # A pipe or a device is written to as it is.
     special = path.exists() and not path.is_file()
     with (
         path.open("w", encoding="utf-8") if special else atomic_text_file(path.resolve()) as file,
         contextlib.closing(_with_progress(lines, total)) as shown,
     ):
         file.writelines(line + "\n" for line in shown)
+    seconds = time.monotonic() - started
+    return {"lines": total, "output_file": output, "seconds": seconds}, f"Wrote {total:,} lines to {output}."
 
 
 def _with_progress(lines: Iterable[str], total: int) -> Generator[str, None, None]:

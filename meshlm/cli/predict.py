@@ -62,8 +62,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         printed = list(records)
         return printed, "\n".join(record["output"].translate(_LINE_ENDS) for record in printed)
     lines = (json.dumps(record) if as_json else record["output"].translate(_LINE_ENDS) for record in records)
-    line_files.write_lines(output_file, lines, total)
-    return {"lines": total, "output_file": output_file}, f"Wrote {total:,} lines to {output_file}."
+    return line_files.write_lines(output_file, lines, total)
 
 
 def _record(text: str, outputs: list[Output], n_best: int) -> dict[str, Any]:

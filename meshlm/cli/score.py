@@ -33,8 +33,6 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         raise UserError("This model scores a target given an input. Pass --input_file.")
     texts = read_lines(arguments.input_file) if arguments.input_file else itertools.repeat("", total)
     scores = predictor.stream_scores(texts, read_lines(arguments.target_file))
-    line_files.write_lines(arguments.output_file, (json.dumps(score._asdict()) for score in scores), total)
-    return {
-        "lines": total,
-        "output_file": arguments.output_file,
-    }, f"Wrote {total:,} lines to {arguments.output_file}."
+    return line_files.write_lines(
+        arguments.output_file, (json.dumps(each._asdict()) for each in scores), total
+    )

@@ -42,7 +42,7 @@ def saved(folder: ModelFolder) -> list[Statement]:
 
 
 def assemble(stored: Sequence[Statement], given: Sequence[Statement]) -> list[Statement]:
-    """The statements in order of force. A line deleted from a file that is given again is no longer in force."""
+    """The statements in order of force. A line deleted from a file that is given again drops out."""
     files, keys = {each.origin.name for each in given if each.origin.line}, {each.key for each in given}
     stored = [each for each in stored if each.key in keys or _first_file(each) not in files]
     return _with_absolute_paths(_with_one_of_each_pair([*defaults(), *stored, *given]))

@@ -75,7 +75,8 @@ class Experiment:
 CATALOG: dict[tuple[str, ...], Sequence[Callable[..., object]]] = {
     (): [
         Experiment, Evaluation,
-        data.Problem, data.TextFiles, data.TsvFiles, data.JsonLinesFiles, data.ParallelFiles, data.python_documentation,
+        data.Problem, data.TextFiles, data.TsvFiles, data.JsonLinesFiles, data.ParallelFiles,
+        data.python_documentation,
         data.Bytes, data.Words, data.SentencePiece, data.Ids, data.SpanCorruption, data.PrefixSplit,
         objectives.Likelihood,
         optimizers.SGD, optimizers.Adam, optimizers.AdamW, optimizers.Adafactor,
@@ -95,7 +96,9 @@ CATALOG: dict[tuple[str, ...], Sequence[Callable[..., object]]] = {
     ("num_ids", "d_model", "makes_logits"): [layers.Embedding],
     ("num_ids", "num_input_ids"): [models.Unitransformer, models.Bitransformer],
     ("store",): [callbacks.Checkpoints],
-    ("folder",): [callbacks.ProgressBar, callbacks.MetricsFile, callbacks.TensorBoard, callbacks.SavedOutputs],
+    ("folder",): [
+        callbacks.ProgressBar, callbacks.MetricsFile, callbacks.TensorBoard, callbacks.SavedOutputs,
+    ],
 }  # fmt: skip
 """Everything that gin can name, grouped by the parameters that its caller supplies."""
 

@@ -142,6 +142,6 @@ def _check_changes(run: Run, folder: ModelFolder, dataset: Dataset, allowed: boo
     difference = "\n".join([f"This is not the run that {folder.path} holds. These differ:", *lines])
     if not allowed:
         raise UserError(
-            f"{difference}\nUse a new --model_dir, or pass --allow_config_change to go on from its checkpoint."
+            f"{difference}\nUse a new --model_dir, or pass --allow_config_change to resume anyway."
         )
     _logger.warning("%s", difference)

@@ -136,7 +136,7 @@ class Run:
         return [*experiment.callbacks, *reporters, experiment.checkpoints(store)]
 
     def _check_settings(self) -> None:
-        """Builds everything once with a stand-in vocabulary, so that a mistake shows before any data is read."""
+        """Builds everything once with a stand-in vocabulary, to find mistakes before any data is read."""
         vocabulary = IdVocabulary(2)
         shared = self.experiment.problem.input_vocabulary is None
         model = self.experiment.make_model(

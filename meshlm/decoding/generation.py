@@ -107,6 +107,8 @@ def advance(model: Model, search: Search, generation: Generation, steps: int) ->
             slot=first_free,
         )
         logits = model.embedding.logits(model.decode(old.ids, context))
+        # The loop needs the same order of dimensions at every step, which a layer need not care about.
+        cache = jax.tree.map(lambda new, was: new.transpose(*was.names), cache, old.cache, is_leaf=is_named)
         state, ids, parents = _extend(search, old.search, logits, old.step)
         return old._replace(
             step=old.step + 1, search=state, ids=ids, parents=parents, visible=visible, cache=cache

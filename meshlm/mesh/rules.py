@@ -62,7 +62,9 @@ def mesh_axes(shape: Shape, mesh: Shape, rules: Rules, tensor: str) -> tuple[str
             divisors = [str(n) for n in range(1, min(size, mesh.size) + 1) if size % n == 0]
             raise UserError(
                 f"Illegal layout for {tensor} {shape}: dimension {dimension!r} of size {size} does not "
-                f"divide over mesh axis {axis!r} of size {ways}. Make {dimension!r} {' or '.join(multiples)}, "
-                f"give the axis one of the sizes {', '.join(divisors)}, or drop the rule '{dimension}:{axis}'."
+                f"divide over mesh axis {axis!r} of size {ways}. "
+                f"Make {dimension!r} {' or '.join(multiples)}, "
+                f"give the axis one of the sizes {', '.join(divisors)}, "
+                f"or drop the rule '{dimension}:{axis}'."
             )
     return tuple(splits.get(dimension) for dimension in shape)

@@ -11,7 +11,7 @@ from meshlm.mesh import NamedTensor, arange, constrain, lift, take, where
 
 
 class TokenScores(NamedTuple):
-    """For each label: its logit, the log of the softmax's denominator, the mean logit, and the best rival's."""
+    """For each label: its logit, the softmax's log-denominator, the mean logit, and the best rival's."""
 
     label: NamedTensor
     log_normalizer: NamedTensor

@@ -17,7 +17,7 @@ from meshlm.models import Model
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mean:
-    """A sum and the weight to divide it by. Both add up over microbatches and steps before they are divided."""
+    """A sum and the weight to divide it by. Both add up over microbatches and steps first."""
 
     total: Any
     weight: Any
