@@ -18,7 +18,9 @@ def lists(features):
 
 
 def test_text2self_of_plain_rows():
-    features = tiny.features({"inputs": [[3, 1, 4, 1, 0], [1, 4, 3, 2, 1]], "targets": [[1, 1, 0, 0, 0], [9, 8, 1, 2, 1]]})
+    features = tiny.features(
+        {"inputs": [[3, 1, 4, 1, 0], [1, 4, 3, 2, 1]], "targets": [[1, 1, 0, 0, 0], [9, 8, 1, 2, 1]]}
+    )
     expected = [[3, 1, 4, 1, 1, 1, 0, 0, 0, 0], [1, 4, 3, 2, 1, 9, 8, 1, 2, 1]]
     assert lists(dynamic_text2self(features)) == {"targets": expected}
 
@@ -35,10 +37,15 @@ SEQUENCES = st.lists(st.integers(0, 5), min_size=1, max_size=4)
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.lists(st.fixed_dictionaries({"inputs": SEQUENCES, "targets": SEQUENCES}), min_size=1, max_size=4))
 def test_text2self_keeps_every_example_whatever_its_ids(examples):
-    batch = {key: np.pad(x, [(0, 4 - len(x)), (0, 0)]) for key, x in pack(examples, {"inputs": 6, "targets": 4}).items()}
+    batch = {
+        key: np.pad(x, [(0, 4 - len(x)), (0, 0)])
+        for key, x in pack(examples, {"inputs": 6, "targets": 4}).items()
+    }
     joined = {key: np.asarray(x.array) for key, x in text2self(tiny.features(batch)).items()}
     found = []
-    for ids, segments, positions in zip(joined["targets"], joined["targets_segmentation"], joined["targets_position"], strict=True):
+    for ids, segments, positions in zip(
+        joined["targets"], joined["targets_segmentation"], joined["targets_position"], strict=True
+    ):
         for segment in set(segments) - {0}:
             found.append(ids[segments == segment].tolist())
             assert positions[segments == segment].tolist() == list(range(len(found[-1])))
@@ -55,7 +62,9 @@ def test_text2self_on_a_mesh_gives_the_same_split_as_the_layout_says():
 
 def test_text2self_refuses_several_targets_for_one_input():
     with pytest.raises(UserError, match="several targets"):
-        dynamic_text2self(tiny.features({"inputs": [[2]], "targets": [[3, 4]], "targets_subsegmentation": [[1, 2]]}))
+        dynamic_text2self(
+            tiny.features({"inputs": [[2]], "targets": [[3, 4]], "targets_subsegmentation": [[1, 2]]})
+        )
 
 
 def test_shifting_restarts_in_each_segment_and_subsegment():
@@ -73,5 +82,7 @@ def test_shifting_restarts_in_each_segment_and_subsegment():
 
 
 def test_id_zero_is_a_token_when_segments_say_so():
-    tokens = Tokens.of(tiny.features({"targets": [[0, 1, 0, 0]], "targets_segmentation": [[1, 1, 1, 0]]}), "targets")
+    tokens = Tokens.of(
+        tiny.features({"targets": [[0, 1, 0, 0]], "targets_segmentation": [[1, 1, 1, 0]]}), "targets"
+    )
     assert tokens.weight.array.tolist() == [[1, 1, 1, 0]]

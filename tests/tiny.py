@@ -16,7 +16,9 @@ REFERENCE = Path(__file__).parent / "reference"
 POSITIONS = {
     "learned": functools.partial(layers.LearnedPositions, max_length=64),
     "sinusoidal": layers.SinusoidalPositions,
-    "relative": functools.partial(layers.RelativePositions, num_buckets=8, max_distance=16, bidirectional=True),
+    "relative": functools.partial(
+        layers.RelativePositions, num_buckets=8, max_distance=16, bidirectional=True
+    ),
     "rotary": layers.RotaryPositions,
 }
 
@@ -37,7 +39,9 @@ def stack(*, cross=False, dropout=0.0, positions="rotary", attention=None, num_l
         "sublayers": [layers.RMSNorm, "layer", drop, "residual"],
         "initial_sublayers": [drop],
     }
-    return functools.partial(layers.LayerStack, num_layers=num_layers, positions=POSITIONS[positions], **defaults | options)
+    return functools.partial(
+        layers.LayerStack, num_layers=num_layers, positions=POSITIONS[positions], **defaults | options
+    )
 
 
 def language_model(num_ids=30, *, model=None, embedding=None, **options):
@@ -60,7 +64,8 @@ def random_weights(model, seed=0, scale=0.4):
     generator = np.random.default_rng(seed)
     return {
         path: NamedTensor(
-            (generator.normal(size=x.array.shape) * scale + path.endswith("scale")).astype(np.float32), x.names
+            (generator.normal(size=x.array.shape) * scale + path.endswith("scale")).astype(np.float32),
+            x.names,
         )
         for path, x in layers.weights_of(model).items()
     }
@@ -91,7 +96,7 @@ def logits_function(model, **options):
     """From arrays to logits [batch, length, vocab], under random weights."""
     weights = random_weights(model, **options)
     run = jax.jit(lambda weights, batch: layers.with_weights(model, weights)(batch).logits)
-    return lambda arrays: np.asarray(run(weights, features(arrays)).transpose("batch", "length", "vocab").array)
+    return lambda arrays: np.array(run(weights, features(arrays)).transpose("batch", "length", "vocab").array)
 
 
 def assert_trees_close(actual, expected, tolerance=1e-5):

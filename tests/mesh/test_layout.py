@@ -33,7 +33,9 @@ def test_layouts_agree_with_mesh_tensorflow(case):
         sharding = layout.sharding(shape)
         slices = sharding.devices_indices_map(shape.sizes)
         assert list(sharding.shard_shape(shape.sizes)) == case["slice_shape"]
-        assert [[part.start or 0 for part in slices[each]] for each in layout.mesh.devices.flat] == case["slice_begin"]
+        assert [[part.start or 0 for part in slices[each]] for each in layout.mesh.devices.flat] == case[
+            "slice_begin"
+        ]
 
 
 def test_one_size_may_be_left_to_the_devices():
@@ -42,7 +44,12 @@ def test_one_size_may_be_left_to_the_devices():
 
 @pytest.mark.parametrize(
     ("mesh_shape", "message"),
-    [("batch:16", "simulate_devices=16"), ("batch:-1,model:3", "multiple of 3"), ("a:-1,b:-1", "more than one"), ("a:0", "cannot be read")],
+    [
+        ("batch:16", "simulate_devices=16"),
+        ("batch:-1,model:3", "multiple of 3"),
+        ("a:-1,b:-1", "more than one"),
+        ("a:0", "cannot be read"),
+    ],
 )
 def test_a_mesh_that_cannot_be_made(mesh_shape, message):
     with pytest.raises(UserError, match=message):
@@ -50,7 +57,9 @@ def test_a_mesh_that_cannot_be_made(mesh_shape, message):
 
 
 def test_an_uneven_split_names_the_tensor_and_sizes_that_work():
-    with pytest.raises(UserError, match=r"weight query .*'heads' of size 6 .*'model' of size 4.* 4 or 8.* 1, 2, 3,"):
+    with pytest.raises(
+        UserError, match=r"weight query .*'heads' of size 6 .*'model' of size 4.* 4 or 8.* 1, 2, 3,"
+    ):
         make_layout("model:4").stored_shardings({"query": named(np.ones((16, 6)), "d_model", "heads")})
 
 

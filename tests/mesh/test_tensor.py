@@ -48,7 +48,8 @@ def test_mistakes_name_the_dimension(mistake, message):
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "out"), [("abd", "de", "abe"), ("abcd", "cead", "acbe"), ("bc", "cb", ""), ("a", "e", "ae")]
+    ("left", "right", "out"),
+    [("abd", "de", "abe"), ("abcd", "cead", "acbe"), ("bc", "cb", ""), ("a", "e", "ae")],
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.15)])
 def test_einsum_and_its_gradients_are_jax_numpys(left, right, out, dtype, tolerance):
@@ -80,5 +81,7 @@ def test_operations_along_a_dimension():
     x = random("bc")
     np.testing.assert_allclose(softmax(x, "b").array, np.exp(x.array) / np.exp(x.array).sum(0), rtol=1e-5)
     np.testing.assert_array_equal(concatenate([x, x.transpose("c", "b")], "c").array, np.tile(x.array, 2))
-    np.testing.assert_array_equal(lift(lambda a: a.argmax(-1), over=["b"], out=[])(x).array, x.array.argmax(0))
+    np.testing.assert_array_equal(
+        lift(lambda a: a.argmax(-1), over=["b"], out=[])(x).array, x.array.argmax(0)
+    )
     np.testing.assert_array_equal(x.select(c=1, b=slice(2)).array, x.array[:2, 1])

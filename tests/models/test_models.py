@@ -33,7 +33,12 @@ def in_order(batch, row=0):
     ("make", "keys", "start", "length"),
     [
         (tiny.language_model, ("targets",), 3, 4),
-        (lambda **options: tiny.language_model(model={"open_inputs": True}, **options), ("inputs", "targets"), 6, 8),
+        (
+            lambda **options: tiny.language_model(model={"open_inputs": True}, **options),
+            ("inputs", "targets"),
+            6,
+            8,
+        ),
         (tiny.encoder_decoder, ("inputs", "targets"), 3, 4),
     ],
     ids=["causal", "prefix", "encoder_decoder"],
@@ -46,7 +51,9 @@ def test_an_example_has_the_same_logits_packed_or_alone(make, keys, start, lengt
 
 
 def test_logits_depend_on_earlier_tokens_only():
-    first, second = tiny.logits_function(tiny.language_model())({"targets": [[5, 6, 7, 8, 1], [5, 6, 9, 8, 1]]})
+    first, second = tiny.logits_function(tiny.language_model())(
+        {"targets": [[5, 6, 7, 8, 1], [5, 6, 9, 8, 1]]}
+    )
     assert (np.abs(first - second).max(-1) > 1e-5).tolist() == [False, False, False, True, True]
 
 
@@ -107,13 +114,19 @@ def test_every_weight_gets_a_gradient(unrolled):
     assert [path for path, gradient in unrolled[1].items() if not np.any(gradient.array)] == []
 
 
-@pytest.mark.parametrize("options", [{"scan": True}, {"rematerialize": True}, {"scan": True, "rematerialize": True}])
+@pytest.mark.parametrize(
+    "options", [{"scan": True}, {"rematerialize": True}, {"scan": True, "rematerialize": True}]
+)
 def test_scanning_and_rematerialization_change_neither_weights_nor_results(unrolled, options):
-    tiny.assert_trees_close(loss_and_gradients(tiny.encoder_decoder(dropout=0.1, positions="relative", **options)), unrolled)
+    tiny.assert_trees_close(
+        loss_and_gradients(tiny.encoder_decoder(dropout=0.1, positions="relative", **options)), unrolled
+    )
 
 
 def test_bfloat16_is_close_and_keeps_float32_gradients(unrolled):
-    loss, gradients = loss_and_gradients(tiny.encoder_decoder(dropout=0.1, positions="relative", model={"dtype": "bfloat16"}))
+    loss, gradients = loss_and_gradients(
+        tiny.encoder_decoder(dropout=0.1, positions="relative", model={"dtype": "bfloat16"})
+    )
     assert 0 < abs(loss - unrolled[0]) < 0.02
     for path, gradient in gradients.items():
         assert gradient.dtype == np.float32
@@ -127,7 +140,10 @@ def test_embeddings_are_shared_or_separate():
         return {path: x.shape["vocab"] for path, x in weights.items() if "vocab" in x.names}
 
     assert tables(30) == {"embedding/table": 32}
-    assert tables(30, model={"shared_embedding": False}) == {"embedding/table": 32, "input_embedding/table": 32}
+    assert tables(30, model={"shared_embedding": False}) == {
+        "embedding/table": 32,
+        "input_embedding/table": 32,
+    }
     separate = {"embedding/table": 32, "embedding/output/kernel": 32, "input_embedding/table": 48}
     assert tables(30, 45, embedding={"tied": False}) == separate
 

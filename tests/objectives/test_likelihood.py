@@ -32,14 +32,20 @@ def test_the_loss_and_its_gradients_are_optaxs(denominator, divisor):
     model = tiny.language_model(num_layers=1)
 
     def ours(weights):
-        result = outcome(Likelihood(label_smoothing=0.1, z_loss=0.01, denominator=denominator), model, weights)
+        result = outcome(
+            Likelihood(label_smoothing=0.1, z_loss=0.01, denominator=denominator), model, weights
+        )
         return result.loss(), result.metrics["accuracy"].value()
 
     def theirs(weights):
-        logits = layers.with_weights(model, weights)(tiny.features({"targets": TARGETS})).logits.array[..., :30]
+        logits = layers.with_weights(model, weights)(tiny.features({"targets": TARGETS})).logits.array[
+            ..., :30
+        ]
         losses = optax.softmax_cross_entropy(logits, optax.smooth_labels(jax.nn.one_hot(TARGETS, 30), 0.1))
         losses += 0.01 * jax.nn.logsumexp(logits, -1) ** 2
-        return (losses * (TARGETS > 0)).sum() / divisor, ((logits.argmax(-1) == TARGETS) * (TARGETS > 0)).sum() / 8
+        return (losses * (TARGETS > 0)).sum() / divisor, (
+            (logits.argmax(-1) == TARGETS) * (TARGETS > 0)
+        ).sum() / 8
 
     weights = tiny.random_weights(model)
     tiny.assert_trees_close(*(jax.jit(jax.value_and_grad(f, has_aux=True))(weights) for f in (ours, theirs)))
@@ -49,4 +55,7 @@ def test_the_loss_and_its_gradients_are_optaxs(denominator, divisor):
 def test_inputs_are_scored_only_if_asked(loss_on_inputs, tokens):
     model = tiny.language_model(model={"loss_on_inputs": loss_on_inputs}, num_layers=1)
     arrays = {"inputs": [[4, 1], [3, 1], [0, 0]], "targets": TARGETS}
-    assert jax.jit(lambda w: outcome(Likelihood(), model, w, arrays).tokens)(tiny.random_weights(model)) == tokens
+    assert (
+        jax.jit(lambda w: outcome(Likelihood(), model, w, arrays).tokens)(tiny.random_weights(model))
+        == tokens
+    )

@@ -14,9 +14,15 @@ SCHEDULES = {
     "linear_decay": optimizers.LinearDecay,
     "truncated_rsqrt": optimizers.TruncatedRsqrt,
     "learning_rate_schedule_noam": optimizers.Noam,
-    "linear_decay_learning_rate": lambda initial_lr=0.1, offset=0: optimizers.Product([initial_lr, optimizers.LinearDecay(1)], offset),
-    "slanted_triangular": lambda max_learning_rate=0.01, **rest: optimizers.SlantedTriangular(maximum=max_learning_rate, **rest),
-    "product_learning_rate": lambda factors, offset=0: optimizers.Product([schedule(each) for each in factors], offset),
+    "linear_decay_learning_rate": lambda initial_lr=0.1, offset=0: optimizers.Product(
+        [initial_lr, optimizers.LinearDecay(1)], offset
+    ),
+    "slanted_triangular": lambda max_learning_rate=0.01, **rest: optimizers.SlantedTriangular(
+        maximum=max_learning_rate, **rest
+    ),
+    "product_learning_rate": lambda factors, offset=0: optimizers.Product(
+        [schedule(each) for each in factors], offset
+    ),
 }
 
 
@@ -32,7 +38,9 @@ def test_schedules_agree_with_mesh_tensorflow_but_are_never_negative(case):
 
 def test_the_cosine_is_optaxs():
     steps = np.arange(0, 120, 7)
-    np.testing.assert_allclose(optimizers.CosineDecay(0.1)(steps, 100), optax.cosine_decay_schedule(1.0, 100, 0.1)(steps), atol=1e-6)
+    np.testing.assert_allclose(
+        optimizers.CosineDecay(0.1)(steps, 100), optax.cosine_decay_schedule(1.0, 100, 0.1)(steps), atol=1e-6
+    )
 
 
 def history(transformation, weights, gradients):
@@ -55,9 +63,13 @@ def test_adafactor_agrees_with_mesh_tensorflow(name, facts):
     def tree(array):
         return {"x": named(array, *"abc"[: array.ndim])}
 
-    steps, state = history(optimizers.Adafactor()(0.01), tree(values[f"{name}/init"]), map(tree, values[f"{name}/grads"]))
+    steps, state = history(
+        optimizers.Adafactor()(0.01), tree(values[f"{name}/init"]), map(tree, values[f"{name}/grads"])
+    )
     for step in facts["stored_steps"]:
-        np.testing.assert_allclose(steps[step - 1]["x"].array, values[f"{name}/after_{step}"], rtol=1e-4, atol=1e-7)
+        np.testing.assert_allclose(
+            steps[step - 1]["x"].array, values[f"{name}/after_{step}"], rtol=1e-4, atol=1e-7
+        )
     for slot in facts["slots"]:
         ours = state.moments["x"][{"slot_v": "whole", "slot_vr": "row", "slot_vc": "column"}[slot]]
         np.testing.assert_allclose(ours.array, values[f"{name}/{slot}"], rtol=1e-4)
@@ -65,7 +77,9 @@ def test_adafactor_agrees_with_mesh_tensorflow(name, facts):
 
 def test_adafactor_treats_stacked_attention_weights_as_one_matrix_a_layer():
     generator = np.random.default_rng(0)
-    first, *gradients = (generator.normal(size=(4, 2, 128, 4, 40)) * np.array([1, 50])[:, None, None, None]).astype("f")
+    first, *gradients = (
+        generator.normal(size=(4, 2, 128, 4, 40)) * np.array([1, 50])[:, None, None, None]
+    ).astype("f")
     first, *gradients = ({"q": named(x, "layers", "d_model", "heads", "d_kv")} for x in [first, *gradients])
 
     def matrices(tree):
@@ -78,9 +92,15 @@ def test_adafactor_treats_stacked_attention_weights_as_one_matrix_a_layer():
 
 
 def test_adamw_decays_matrices_only():
-    shapes = {"a/kernel": ("layers", "d_model", "d_ff"), "a/scale": ("layers", "d_model"), "a/bias": ("heads", "d_kv")}
+    shapes = {
+        "a/kernel": ("layers", "d_model", "d_ff"),
+        "a/scale": ("layers", "d_model"),
+        "a/bias": ("heads", "d_kv"),
+    }
     weights = {path: named(np.ones([2] * len(names), "f"), *names) for path, names in shapes.items()}
-    (after,), _ = history(optimizers.AdamW(weight_decay=0.5)(0.5), weights, [jax.tree.map(np.zeros_like, weights)])
+    (after,), _ = history(
+        optimizers.AdamW(weight_decay=0.5)(0.5), weights, [jax.tree.map(np.zeros_like, weights)]
+    )
     assert {path: x.array.max() for path, x in after.items()} == {"a/kernel": 0.75, "a/scale": 1, "a/bias": 1}
 
 

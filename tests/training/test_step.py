@@ -1,0 +1,185 @@
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from meshlm import layers
+from meshlm.config.assembly import Settings, assemble
+from meshlm.config.config import Config
+from meshlm.errors import UserError
+from meshlm.layers.weights import initializer_of
+from meshlm.mesh import make_layout
+from meshlm.objectives import Likelihood
+from meshlm.optimizers import SGD, Adafactor, AdamW
+from meshlm.training import Optimization, TrainStep
+from meshlm.training.microbatches import count_microbatches
+from tests import tiny
+
+LAYOUTS = ["data", "tensor", "two_dimensional", "sequence", "fsdp"]
+
+
+def shipped_layout(name):
+    config = Config(assemble([], Settings(gin_files=[f"gin/layouts/{name}.gin"]).read()))
+    layout = make_layout(
+        *(config.literal(key) for key in ("mesh_shape", "layout_rules", "parameter_layout_rules"))
+    )
+    assert layout.mesh.size == 8
+    return layout
+
+
+def make_step(model, layout, optimizer=None, learning_rate=0.01, **options):
+    optimization = Optimization(optimizer=optimizer or AdamW(), learning_rate=learning_rate, **options)
+    return TrainStep(model, layout, optimization, total_steps=20)
+
+
+MODELS = {
+    "causal": (lambda: tiny.language_model(dropout=0.1, num_layers=1), ("targets",)),
+    "prefix": (
+        lambda: tiny.language_model(dropout=0.1, scan=True, positions="learned", model={"open_inputs": True}),
+        ("inputs", "targets"),
+    ),
+    "encoder_decoder": (
+        lambda: tiny.encoder_decoder(dropout=0.1, num_layers=1, positions="relative"),
+        ("inputs", "targets"),
+    ),
+}
+
+
+@functools.cache
+def twenty_losses(kind, layout_name, microbatches):
+    make, keys = MODELS[kind]
+    model, layout = make(), shipped_layout(layout_name) if layout_name else tiny.one_device()
+    optimizer = AdamW() if kind == "causal" else Adafactor(min_dim_size_to_factor=8)
+    step = make_step(model, layout, optimizer, num_microbatches=microbatches, clip_norm=1.0)
+    state, losses = step.start_from(tiny.placed_weights(model, layout)), []
+    for number in range(20):
+        state, outcome, _ = step.whole(
+            state, layout.place(tiny.packed_rows(32, 8, keys, number % 2)), np.int32(number)
+        )
+        losses.append(float(outcome.loss()))
+    assert step.whole._cache_size() == 1, "the step compiled more than once"
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "microbatches"),
+    [
+        ("causal", layout, count)
+        for layout in [None, *LAYOUTS]
+        for count in (1, 2, 4)
+        if (layout, count) != (None, 1)
+    ]
+    + [
+        (kind, layout, 2)
+        for kind in ("prefix", "encoder_decoder")
+        for layout in ("two_dimensional", "sequence", "fsdp")
+    ],
+)
+def test_layout_and_microbatches_do_not_change_twenty_losses_with_dropout(kind, layout, microbatches):
+    expected = twenty_losses(kind, None, 1)
+    assert expected[-1] < expected[0] - 0.02
+    np.testing.assert_allclose(twenty_losses(kind, layout, microbatches), expected, atol=1e-4, rtol=0)
+
+
+def test_first_weights_do_not_depend_on_the_layout():
+    model = tiny.language_model()
+    expected = layers.initial_weights(model, tiny.one_device(), seed=3)
+    both = make_layout("batch:2,model:4", parameter_layout_rules="d_model:batch")
+    tiny.assert_trees_close(layers.initial_weights(model, both, seed=3), expected, tolerance=0)
+
+
+def test_microbatches_with_uneven_and_empty_rows_change_nothing():
+    targets = np.array([[*range(2, 2 + count), *[0] * (9 - count)] for count in (1, 2, 9, 0)], np.int32)
+    model, layout = tiny.language_model(dropout=0.1, num_layers=1), tiny.one_device()
+    objective = Likelihood(label_smoothing=0.1, z_loss=1e-3)
+    whole, *parts = (
+        make_step(model, layout, objective=objective, num_microbatches=count).gradients(
+            tiny.random_weights(model), layout.place({"targets": targets}), 0
+        )
+        for count in (1, 2, 4)
+    )
+    assert whole[1].tokens == 12
+    for result in parts:
+        tiny.assert_trees_close(result, whole)
+
+
+def test_the_pass_that_counts_tokens_does_not_run_the_model():
+    model, layout = tiny.language_model(num_layers=1), tiny.one_device()
+    batch = layout.place(tiny.packed_rows(4, 8))
+    programs = [
+        make_step(model, layout, num_microbatches=count).trace(batch).lower().as_text() for count in (1, 2)
+    ]
+    assert programs[0].count("dot_general") == programs[1].count("dot_general") > 0
+
+
+@pytest.mark.parametrize("case", tiny.reference("layouts")["serialize_num_microbatches"])
+def test_a_token_budget_gives_mesh_tensorflows_count(case):
+    replicas = make_layout(case["mesh_shape"], case["layout"].replace("outer_batch", "batch")).ways("batch")
+    length, budget = max(case["sequence_length"].values()), case["tokens_per_microbatch_per_replica"]
+    if case["batch_size"] % replicas:
+        with pytest.raises(UserError, match="does not divide"):
+            count_microbatches(case["batch_size"], length, replicas, tokens=budget)
+    else:
+        assert count_microbatches(case["batch_size"], length, replicas, tokens=budget) == case["result"]
+
+
+def held_by_one_device(tree):
+    return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize(
+    ("name", "share"), [("data", 1), ("tensor", 1 / 8), ("two_dimensional", 1 / 2), ("fsdp", 1 / 8)]
+)
+def test_weights_and_optimizer_state_are_really_split(name, share):
+    model, layout = tiny.language_model(), shipped_layout(name)
+    weights = tiny.placed_weights(model, layout)
+    state = make_step(model, layout).start_from(weights)
+    for part in state:
+        assert held_by_one_device(part) / sum(x.nbytes for x in jax.tree.leaves(part)) == pytest.approx(
+            share, abs=0.015
+        )
+
+
+def test_activations_are_really_split():
+    model = tiny.language_model(num_layers=1)
+
+    def scratch_bytes(layout):
+        batch = layout.place({"targets": np.ones((8, 256), np.int32)})
+        return make_step(model, layout).trace(batch).lower().compile().memory_analysis().temp_size_in_bytes
+
+    whole = scratch_bytes(tiny.one_device())
+    for name in ("data", "tensor", "sequence"):
+        assert scratch_bytes(shipped_layout(name)) < whole / 5, name
+
+
+@pytest.mark.parametrize("name", ["tensor", "fsdp"])
+def test_a_large_model_is_made_in_place_and_never_whole(name):
+    model = tiny.language_model(2**26, num_layers=1)
+    table = layers.weights_of(model)["embedding/table"].shape.size * 4
+    memory = initializer_of(model, shipped_layout(name)).lower(0).compile().memory_analysis()
+    assert memory.output_size_in_bytes == pytest.approx(table / 8, rel=0.01)
+    assert memory.output_size_in_bytes + memory.temp_size_in_bytes < table
+
+
+def test_the_update_is_clipped_and_follows_the_schedule():
+    model, layout = tiny.language_model(num_layers=1), tiny.one_device()
+    step = make_step(model, layout, SGD(), 2.0, schedule=lambda step, total: step / total, clip_norm=0.5)
+    weights = tiny.random_weights(model)
+    state, update = step.apply(step.start_from(weights), weights, 5)
+    assert (update.learning_rate, update.gradient_norm) == pytest.approx(
+        (0.5, optax.tree.norm(weights)), rel=1e-5
+    )
+    assert optax.tree.norm(optax.tree.sub(state.weights, weights)) == pytest.approx(0.25, rel=1e-4)
+
+
+def test_the_differentiable_step_can_be_replaced():
+    def ascend(standard, weights, features):
+        gradients, outcome = standard(weights, features)
+        return optax.tree.scale(-1, gradients), outcome
+
+    model, layout = tiny.language_model(num_layers=1), tiny.one_device()
+    step, batch = make_step(model, layout, SGD(), differentiate=ascend), layout.place(tiny.packed_rows(4, 8))
+    state, before, _ = step.whole(step.start_from(tiny.placed_weights(model, layout)), batch, 0)
+    assert step.whole(state, batch, 1)[1].loss() > before.loss()
