@@ -36,7 +36,7 @@ class Checkpoint:
 
 
 def model_folder_of(source: str) -> tuple[ModelFolder, str]:
-    """The model folder that a path names, and its checkpoint: `DIR` is the latest, `DIR/checkpoints/STEP` that one."""
+    """The model folder that `DIR` or `DIR/checkpoints/STEP` names, and which of its checkpoints."""
     path = Path(source).expanduser()
     if path.parent.name == "checkpoints":
         return ModelFolder(path.parent.parent), path.name

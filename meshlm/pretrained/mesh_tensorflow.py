@@ -22,7 +22,7 @@ _FEED_FORWARD: dict[Any, tuple[str, bool]] = {
     for theirs, ours in _ACTIVATIONS.items()
     for written, gated in [(theirs, False), ((theirs,), False), ((theirs, "linear"), True)]
 }
-_FIXED = {
+_FIXED: dict[str, Any] = {
     "Unitransformer.ensemble": None,
     "Unitransformer.sinusoid_positional_embedding": False,
     "SelfAttention.attention_func": None,

@@ -57,7 +57,7 @@ def _stack(stack: layers.LayerStack, *, attends_to_encoder: bool) -> Stack:
     initial, final = _steps(stack.initial), _steps(stack.final)
     if initial or len(final) != 1:
         raise UserError(
-            f"a stack begins with {_names(initial)} and ends with {_names(final)}, not with nothing and a norm"
+            f"a stack begins with {_names(initial)} and ends with {_names(final)}, not [] and a norm"
         )
     norms += final
     for norm in norms:

@@ -87,10 +87,11 @@ def write_safetensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], f
         pending[name] = array
         total += array.nbytes
     flush()
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(written):
         file = f"model-{number + 1:05}-of-{len(written):05}.safetensors" if written[1:] else _SINGLE_FILE
-        (folder / str(number)).rename(folder / file)
+        # safetensors makes files that only their owner can read.
+        (folder / str(number)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)
         files |= dict.fromkeys(names, file)
     if written[1:]:
         write_json(folder / _INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})

@@ -22,7 +22,7 @@ _PADDING, _END = "<pad>", "</s>"
 
 
 def as_tokenizer(vocabulary: Vocabulary, *, first_id: int | None, last_id: int | None) -> Tokenizer:
-    """A tokenizer that puts these ids around each text. Raises `UserError` with the reason if there is none."""
+    """A tokenizer that puts these ids around each text, or a `UserError` with the reason why not."""
     if isinstance(vocabulary, TokenizersVocabulary):
         tokenizer = Tokenizer.from_buffer(_model_file(vocabulary))
     elif isinstance(vocabulary, SentencePieceVocabulary):

@@ -51,6 +51,7 @@ def test_transformers_gives_the_same_logits(transformers, tmp_path, model_file, 
     weights = tiny.placed_weights(run.model, run.layout)
     Export(run.model, run.vocabularies, 16).write(tmp_path, weights, file_bytes=8000)
     assert (tmp_path / "model.safetensors.index.json").is_file()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     model, tokenizer = (
         peers.load(transformers, tmp_path),
         transformers.AutoTokenizer.from_pretrained(tmp_path),

@@ -70,6 +70,20 @@ def test_a_published_model(transformers, from_hub, tmp_path, name):
     (tmp_path / "model.safetensors").unlink()  # pytest keeps its folders.
 
 
+def test_the_perplexity_of_gpt2_on_four_windows_of_wikitext(from_hub, corpora, tmp_path):
+    # These bytes are 4,096 tokens. The first of each window is given, and so is not scored.
+    (tmp_path / "text").write_bytes((corpora / "wikitext-2-raw" / "wiki.test.raw").read_bytes()[:18130])
+    bindings = [
+        f"test_file = '{tmp_path / 'text'}'",
+        "Problem.source = @TextFiles()",
+        "TextFiles.documents = True",
+    ]
+    bindings += ["sequence_length = 1024", "batch_size = 1", "LayerStack.scan = True"]
+    run, weights = peers.opened(from_hub("openai-community/gpt2"), *bindings)
+    metrics = run.evaluator("test")(weights).metrics
+    assert (metrics["tokens"], metrics["perplexity"]) == (4 * 1023, pytest.approx(26.70, abs=0.005))
+
+
 @pytest.mark.parametrize("name", T5_MODELS)
 def test_t5_decodes_sentinels_and_unknowns_and_hides_padding(from_hub, name):
     vocabulary = open_hugging_face(str(from_hub(name))).vocabulary

@@ -276,7 +276,7 @@ class NotFound(http.server.BaseHTTPRequestHandler):
 
 @pytest.mark.parametrize("listening", [False, True])
 def test_a_hub_that_is_down_or_lacks_the_model(tmp_path, listening):
-    """In a process of its own, since the hub's client reads its address once. It must not load torch either."""
+    """In a process of its own, as the hub's client reads its address once. Nor may it load torch."""
     with http.server.HTTPServer(("127.0.0.1", 0), NotFound, bind_and_activate=False) as server:
         server.server_bind()
         if listening:
