@@ -65,8 +65,8 @@ def _describe(report: DataReport) -> Iterator[str]:
 
 def _decoded_rows(batch: Batch, vocabularies: Vocabularies) -> Iterator[dict[str, list[str]]]:
     """For each row that is not empty, the text of each feature between its EOS tokens."""
-    keys = [key for key in ("inputs", "targets") if key in batch]
-    for row in batch["targets_segmentation"].any(axis=1).nonzero()[0]:
+    keys: list[str] = [key for key in ("inputs", "targets") if key in batch]
+    for row in batch["targets_segmentation"][:, 0].nonzero()[0]:
         texts = {}
         for key in keys:
             vocabulary = getattr(vocabularies, key)

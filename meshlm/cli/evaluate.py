@@ -22,7 +22,9 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     with opened.config.active():
         evaluator = opened.evaluator(split)
         every = arguments.checkpoint == "all"
-        for checkpoint in (opened.store.steps() or ["latest"]) if every else [arguments.checkpoint]:
+        # With no checkpoint at all, asking for the latest says so.
+        chosen: list[Any] = opened.store.steps() if every else [arguments.checkpoint]
+        for checkpoint in chosen or ["latest"]:
             weights, step = opened.weights(checkpoint)
             results = evaluator(weights)
             rows.append({"step": step, "split": split, **results.metrics})

@@ -62,7 +62,7 @@ def _choose_devices(backend: str | None, simulated: int | None) -> None:
             f"--backend={backend} was asked for, and JAX finds only {jax.default_backend()} devices. "
             f"Install {extra} on a machine that has one, or drop the flag."
         )
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compilation"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -99,7 +99,7 @@ def train(
             del state  # The loop gives its buffers to the step.
             loop.fit(callbacks)
     return Summary(
-        start, progress.step, parameters, sizes[0], sizes[1], loop.results and loop.results.metrics
+        start, progress.step, parameters, sizes[0], sizes[1], loop.results.metrics if loop.results else None
     )
 
 

@@ -16,8 +16,8 @@ from meshlm.layers import Weights, weights_of
 from meshlm.training.checkpoints import check_shapes
 from meshlm.training.folder import ModelFolder
 
-# Parameters of a model that leave the meaning of its weights alone.
-_FREE = frozenset({"dropout_rate", "rate", "dtype", "scan", "rematerialize", "open_inputs", "loss_on_inputs"})
+# Besides rates of dropout, these parameters of a model leave the meaning of its weights alone.
+_FREE = frozenset({"rate", "dtype", "scan", "rematerialize", "open_inputs", "loss_on_inputs"})
 _VOCABULARY = ("Problem.vocabulary", "Problem.input_vocabulary")
 
 
@@ -73,7 +73,7 @@ def inherit(checkpoint: Checkpoint, given: Sequence[Statement]) -> list[Statemen
             or each.key in vocabulary_keys
             or module.startswith(("meshlm.layers", "meshlm.models"))
         )
-        return of_model and each.name not in _FREE
+        return of_model and each.name not in _FREE and not each.name.endswith("dropout_rate")
 
     own = {each.key: each for each in given if each.kind is Kind.USER}.values()
     conflicts = [each for each in own if is_replaced(each) and not _agrees(each, inherited)]

@@ -127,7 +127,7 @@ class Decoder:
     def _arrays(self, batch: Sequence[Request], total: int, options: Decoding) -> dict[str, np.ndarray]:
         replicas = self._layout.ways("batch")
         rows = -(-min(options.batch_size, _rounded(total)) // replicas) * replicas
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for key in ("targets",) if batch[0].inputs is None else ("inputs", "targets"):
             sequences = [getattr(request, key) for request in batch]
             longest = max(map(len, sequences))

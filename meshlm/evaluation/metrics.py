@@ -34,8 +34,9 @@ def _sacrebleu_scores(
         [each[i] if i < len(each) else None for each in references] for i in range(max(map(len, references)))
     ]
     score = corpus.corpus_score(list(outputs), streams).score
+    signature = str(corpus.get_signature())
     singles = [sentence.sentence_score(*pair).score for pair in zip(outputs, references, strict=True)]
-    return Scores({name: score, f"{name}_signature": str(corpus.get_signature())}, {name: singles})
+    return Scores({name: score, f"{name}_signature": signature}, {name: singles})
 
 
 def _means(per_example: dict[str, list[float]]) -> Scores:
@@ -69,9 +70,8 @@ class Chrf:
     def __call__(self, outputs: Sequence[str], references: References) -> Scores:
         from sacrebleu import CHRF
 
-        return _sacrebleu_scores(
-            "chrf", *(CHRF(word_order=self.word_order) for _ in range(2)), outputs, references
-        )
+        chrf = CHRF(word_order=self.word_order)
+        return _sacrebleu_scores("chrf", chrf, chrf, outputs, references)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

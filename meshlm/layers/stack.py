@@ -97,7 +97,7 @@ class LayerStack(nnx.Module):
         block = _Chain(
             [(_name_of(layer), _Chain([step(each, layer) for each in sublayers])) for layer in made]
         )
-        self.blocks = nnx.data(stacked(block, num_layers))
+        self.blocks: _Chain | list[_Chain] = nnx.data(stacked(block, num_layers))
         self.initial = _Chain([step(each) for each in initial_sublayers])
         self.final = _Chain([step(each) for each in final_sublayers])
         num_heads = next((layer.num_heads for layer in made if hasattr(layer, "num_heads")), 1)
@@ -122,7 +122,7 @@ class LayerStack(nnx.Module):
             return self.blocks
         weights, structure = jax.tree.flatten(self.blocks, is_leaf=is_named)
         slices = [unstack(each, "layers") for each in weights]
-        return [structure.unflatten([each[i] for each in slices]) for i in range(self.num_layers)]
+        return [jax.tree.unflatten(structure, [each[i] for each in slices]) for i in range(self.num_layers)]
 
     def _apply_blocks(self, x: NamedTensor, context: Context) -> NamedTensor:
         def apply(x: NamedTensor, block: _Chain, index: Any, cache: Any) -> tuple[NamedTensor, Any]:

@@ -154,7 +154,7 @@ def lift(
 
     def lifted(*operands: Any) -> NamedTensor:
         for operand in operands:
-            if not is_named(operand) and getattr(operand, "shape", ()):
+            if not is_named(operand) and np.ndim(operand):
                 raise UserError(
                     f"An array of shape {operand.shape} has no names to broadcast by. Wrap it in named()."
                 )

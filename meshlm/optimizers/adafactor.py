@@ -12,7 +12,7 @@ from meshlm.mesh import NamedTensor, Shape, full, lift
 
 
 class _State(NamedTuple):
-    count: jax.Array
+    step: jax.Array
     moments: dict[str, dict[str, NamedTensor]]
 
 
@@ -56,7 +56,7 @@ class Adafactor:
             return _State(jnp.zeros((), jnp.int32), moments)
 
         def update(gradients: Weights, state: _State, weights: Weights) -> tuple[Weights, _State]:
-            decay = 1 - (state.count + 1.0) ** -self.decay_exponent
+            decay = 1 - (state.step + 1.0) ** -self.decay_exponent
             updates, moments = {}, {}
             for path, gradient in gradients.items():
                 direction, moments[path] = self._direction(gradient, state.moments[path], decay)
@@ -67,7 +67,7 @@ class Adafactor:
                 if self.multiply_by_parameter_scale:
                     direction *= lift(jnp.maximum)(_root_mean_square(weights[path]), self.min_parameter_scale)
                 updates[path] = direction * -learning_rate
-            return updates, _State(state.count + 1, moments)
+            return updates, _State(state.step + 1, moments)
 
         return optax.GradientTransformation(init, update)
 

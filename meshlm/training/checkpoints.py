@@ -136,13 +136,13 @@ class CheckpointStore:
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds, bare Exception among them.
             raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {str(error)[:200]}") from error
-        flat = {part: read[part] if named else {} for part, named in wanted.items()}
+        flat: dict[str, Any] = {part: read[part] if named else {} for part, named in wanted.items()}
         for part, checksums in jax.device_get(_inspect(flat))[0].items():
             for name, checksum in checksums.items():
                 if checksum != record.arrays[part][name]["checksum"]:
                     raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {name} is not what was saved.")
         trees = {
-            part: jax.tree.structure(tree).unflatten(flat[part][name] for name in wanted[part])
+            part: jax.tree.unflatten(jax.tree.structure(tree), [flat[part][name] for name in wanted[part]])
             for part, tree in parts.items()
         }
         return trees, record

@@ -87,7 +87,7 @@ class Averages:
     def add(self, step: int, outcome: Outcome, update: Update, data_seconds: float) -> None:
         self._pending.append((step, dataclasses.replace(outcome, outputs={}), update))
         self._data_seconds += data_seconds
-        while len(self._pending) > _MOST_PENDING and self._pending[0][2].gradient_norm.is_ready():
+        while len(self._pending) > _MOST_PENDING and self._pending[0][2].gradient_norm.is_ready():  # type: ignore[attr-defined]
             self._read_oldest()
 
     def settle(self) -> None:
