@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import ast
+import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from meshlm.errors import UserError
 
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from meshlm.config.assembly import Settings
     from meshlm.config.run import Run
     from meshlm.training.folder import ModelFolder
+
+# A shell does not expand the ~ in --flag=~/name.
+FILE: dict[str, Any] = {"metavar": "FILE", "type": os.path.expanduser}
 
 
 def add_shared(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,11 @@
 """Streams lines from files to a file, with progress."""
 
+import atexit
 import contextlib
 import logging
+import os
+import shutil
+import tempfile
 import time
 from collections.abc import Generator, Iterable
 from pathlib import Path
@@ -11,9 +15,19 @@ from rich.console import Console
 
 from meshlm.data import read_lines
 from meshlm.errors import UserError
-from meshlm.training.folder import atomic_text_file
+from meshlm.training.atomic_files import atomic_text_file
 
 _SECONDS_BETWEEN_LINES = 30
+
+
+def rereadable(path: str | None) -> str | None:
+    """An input's path. A pipe is copied to a temporary file, since inputs are read more than once."""
+    if path is None or os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path):
+        return path
+    with open(path, "rb") as pipe, tempfile.NamedTemporaryFile(prefix="meshlm-pipe-", delete=False) as copy:
+        atexit.register(os.unlink, copy.name)
+        shutil.copyfileobj(pipe, copy)
+    return copy.name
 
 
 def count_lines(*paths: str) -> int:

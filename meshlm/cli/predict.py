@@ -20,13 +20,13 @@ _LINE_ENDS = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--input_file", metavar="FILE", help="one input or prompt a line")
+    source.add_argument("--input_file", **flags.FILE, help="one input or prompt a line")
     source.add_argument("--text", action="append", help="an input or prompt; repeatable")
     parser.add_argument(
-        "--output_file", metavar="FILE", help="JSON lines if it ends in .jsonl; by default, print"
+        "--output_file", **flags.FILE, help="JSON lines if it ends in .jsonl; by default, print"
     )
     parser.add_argument(
-        "--prefix_file", metavar="FILE", help="for each input line, what its output must begin with"
+        "--prefix_file", **flags.FILE, help="for each input line, what its output must begin with"
     )
     flags.add_checkpoint(parser)
 
@@ -36,6 +36,8 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.config.run import load_predictor
     from meshlm.data import read_lines
 
+    arguments.input_file = line_files.rereadable(arguments.input_file)
+    arguments.prefix_file = line_files.rereadable(arguments.prefix_file)
     files = [path for path in (arguments.input_file, arguments.prefix_file) if path]
     if arguments.prefix_file and not arguments.input_file:
         raise UserError("--prefix_file goes with --input_file.")

@@ -10,12 +10,10 @@ from meshlm.errors import UserError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--input_file", **flags.FILE, help="inputs, or prompts; a language model needs none")
+    parser.add_argument("--target_file", **flags.FILE, required=True)
     parser.add_argument(
-        "--input_file", metavar="FILE", help="inputs, or prompts; a language model needs none"
-    )
-    parser.add_argument("--target_file", metavar="FILE", required=True)
-    parser.add_argument(
-        "--output_file", metavar="FILE", required=True, help="JSON lines: log_probability, tokens"
+        "--output_file", **flags.FILE, required=True, help="JSON lines: log_probability, tokens"
     )
     flags.add_checkpoint(parser)
 
@@ -25,6 +23,8 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.config.run import load_predictor
     from meshlm.data import read_lines
 
+    arguments.input_file = line_files.rereadable(arguments.input_file)
+    arguments.target_file = line_files.rereadable(arguments.target_file)
     files = [path for path in (arguments.input_file, arguments.target_file) if path]
     total = line_files.count_lines(*files)
     line_files.check_output(arguments.output_file, *files)

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Sequence
 
 from meshlm.config import experiment, statements  # noqa: F401  (`experiment` registers the names.)
@@ -27,9 +28,8 @@ class Settings:
     search_paths: Sequence[str] = ()
 
     def read(self) -> list[Statement]:
-        return statements.read_files(self.gin_files, self.search_paths) + statements.read_bindings(
-            self.gin_params
-        )
+        from_files = _without_swapped_parts(statements.read_files(self.gin_files, self.search_paths))
+        return from_files + statements.read_bindings(self.gin_params)
 
 
 def defaults() -> list[Statement]:
@@ -42,10 +42,16 @@ def saved(folder: ModelFolder) -> list[Statement]:
 
 
 def assemble(stored: Sequence[Statement], given: Sequence[Statement]) -> list[Statement]:
-    """The statements in order of force. A line deleted from a file that is given again drops out."""
-    files, keys = {each.origin.name for each in given if each.origin.line}, {each.key for each in given}
-    stored = [each for each in stored if each.key in keys or _first_file(each) not in files]
+    """The statements in order of force."""
     return _with_absolute_paths(_with_one_of_each_pair([*defaults(), *stored, *given]))
+
+
+def without_old_files(stored: Sequence[Statement], given: Sequence[Statement]) -> list[Statement]:
+    """If the given files describe a whole run, drops what was saved from files, so deleted lines show."""
+    if not any(each.origin.line and each.key in ("Experiment.model", "init_checkpoint") for each in given):
+        return list(stored)
+    from_a_file = re.compile(r"(?!gin/base\.gin:).*:\d+")
+    return [each for each in stored if not from_a_file.fullmatch(each.origin.first_written or "")]
 
 
 def with_mesh_that_fits(written: list[Statement]) -> list[Statement]:
@@ -66,8 +72,15 @@ def resolved(config: Config) -> dict[str, str]:
     return {row.key: row.resolved or row.value for row in config.values() if row.key in keys}
 
 
-def _first_file(statement: Statement) -> str:
-    return (statement.origin.first_written or "").rpartition(":")[0]
+def _without_swapped_parts(written: list[Statement]) -> list[Statement]:
+    """A shipped model, problem or optimizer file replaces an earlier one whole, so that no hybrid is left."""
+    for folder in ("gin/models/", "gin/problems/", "gin/optimizers/"):
+        parts = [
+            next((name for name in each.origin.through if name.startswith(folder)), None) for each in written
+        ]
+        last = next(filter(None, reversed(parts)), None)
+        written = [each for each, part in zip(written, parts, strict=True) if part in (None, last)]
+    return written
 
 
 def _with_one_of_each_pair(written: list[Statement]) -> list[Statement]:

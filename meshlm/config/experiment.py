@@ -61,13 +61,16 @@ class Experiment:
                 "Evaluation.metrics compare outputs with references, and plain text has none. Remove them."
             )
 
-    def make_model(self, vocabularies: data.Vocabularies) -> models.Model:
+    def require_model(self) -> Callable[..., models.Model]:
         if self.model is None:
             raise UserError(
                 "There is no model. Pass a run file such as --gin_file=gin/runs/quickstart.gin, include "
                 "a file from gin/models, or set init_checkpoint."
             )
-        return self.model(
+        return self.model
+
+    def make_model(self, vocabularies: data.Vocabularies) -> models.Model:
+        return self.require_model()(
             vocabularies.targets.size, None if vocabularies.shared else vocabularies.inputs.size
         )
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 import logging
+import os
 import re
 from collections.abc import Sequence
 
-from meshlm.config import assembly
 from meshlm.config.assembly import Settings
 from meshlm.config.config import Config
 from meshlm.config.run import Run
@@ -22,10 +22,11 @@ _logger = logging.getLogger(__name__)
 # Training files may move, since the training data is compared by its content.
 _MAY_CHANGE = re.compile(
     r"(.*/)?((Timetable|Checkpoints|Decoding|Evaluation|EarlyStopping|Bleu|Chrf|Rouge)\.(?!best_metric|maximize).*"
-    r"|Experiment\.(mesh_shape|layout_rules|parameter_layout_rules|callbacks|reporters|init_checkpoint)"
+    r"|Experiment\.(mesh_shape|layout_rules|parameter_layout_rules|callbacks|reporters)"
     r"|Optimization\.(num_microbatches|tokens_per_microbatch_per_replica)"
     r"|LayerStack\.(scan|rematerialize)|Problem\.(data_dir|train_file|validation_file|test_file))"
 )
+_ORDERS_BATCHES = re.compile(r"Experiment\.(batch_size|seed)|(Problem|SpanCorruption|PrefixSplit)\..*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,17 +51,20 @@ def train(
     """Trains to the end. Nothing is written or compiled until the settings, layout and data have passed."""
     # A folder without a checkpoint has nothing to continue, so new gin files simply replace its config.
     resuming = folder.has_checkpoints()
-    run = Run(folder, settings, stored=resuming or (folder.exists() and not settings.gin_files))
+    folder.check_writable()
+    run = Run(
+        folder, settings, stored=resuming or (folder.exists() and not settings.gin_files), training=True
+    )
     with run.config.active():
         experiment = run.experiment
         problem, size = experiment.problem, experiment.batch_size
+        experiment.require_model()
         experiment.optimization.microbatches(size, max(problem.lengths.values()), run.layout)
         problem.check_files()
         run.model.check_lengths(problem.lengths)
         weights = run.abstract_weights()
         dataset = run.dataset("train")
-        if resuming:
-            _check_changes(run, folder, dataset, allow_config_change)
+        other_batches = resuming and _check_changes(run, folder, dataset, allow_config_change)
         batches = dataset.training_batches(size, experiment.seed)
         total = experiment.timetable.total_steps(batches.count)
         step = TrainStep(
@@ -84,6 +88,9 @@ def train(
             if folder.has_checkpoints() != resuming:
                 raise UserError(f"Another run has just written to {folder.path}. Start again to resume it.")
             state, progress = _starting_point(run, step)
+            if other_batches and progress.batch:
+                _logger.warning("The batches have changed, so a new epoch begins.")
+                progress.epoch, progress.batch = progress.epoch + 1, 0
             texts = {"config": run.config.to_text(), "operative_config": run.config.operative_text()}
             folder.write(**texts, vocabularies=run.vocabularies, data=dataset.fingerprint)
             start, own = progress.step, run.callbacks(folder, run.store)
@@ -121,27 +128,29 @@ def _starting_point(run: Run, step: TrainStep) -> tuple[TrainState, Progress]:
     return state, progress
 
 
-def _check_changes(run: Run, folder: ModelFolder, dataset: Dataset, allowed: bool) -> None:
+def _check_changes(run: Run, folder: ModelFolder, dataset: Dataset, allowed: bool) -> bool:
+    """Refuses or reports what has changed since the last start. Returns whether that changes the batches."""
     trained_on = folder.facts()["training_data"]
     if trained_on is None:
         raise UserError(
             f"{folder.path} holds imported weights, not a run. To fine-tune them, give a new --model_dir "
             f"and --gin.init_checkpoint={folder.path}."
         )
-    old, new = assembly.resolved(Config([*assembly.defaults(), *run.saved])), assembly.resolved(run.config)
-    changed = [key for key in old | new if old.get(key) != new.get(key) and not _MAY_CHANGE.fullmatch(key)]
-    lines = []
-    for key in changed:
-        statement = run.config.get(key)
-        macros = f" ({', '.join(statement.macros)})" if statement and statement.macros else ""
-        lines.append(f"  {key}{macros}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}")
+    changes = {key: line for key, line in run.changes().items() if not _MAY_CHANGE.fullmatch(key)}
+    # A path is saved as an absolute one only while it exists, and this one may since have been removed.
+    began_from = Config(run.saved).literal("Experiment.init_checkpoint")
+    if os.path.abspath(os.path.expanduser(run.experiment.init_checkpoint or "")) == began_from:
+        changes.pop("Experiment.init_checkpoint", None)
+    lines = list(changes.values())
+    other_batches = trained_on != dataset.fingerprint or any(map(_ORDERS_BATCHES.fullmatch, changes))
     if trained_on != dataset.fingerprint:
         lines.append("  the content of the training data")
     if not lines:
-        return
+        return False
     difference = "\n".join([f"This is not the run that {folder.path} holds. These differ:", *lines])
     if not allowed:
         raise UserError(
             f"{difference}\nUse a new --model_dir, or pass --allow_config_change to resume anyway."
         )
     _logger.warning("%s", difference)
+    return other_batches

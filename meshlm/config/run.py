@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Sequence
 
 import jax
@@ -26,6 +27,7 @@ from meshlm.training import Callback, CheckpointStore, TrainStep
 from meshlm.training.folder import ModelFolder
 
 _logger = logging.getLogger(__name__)
+_VOCABULARY = re.compile(r"Problem\.(input_)?vocabulary|(.*/)?(Bytes|Words|SentencePiece|Ids)\..*")
 
 
 class Run:
@@ -34,7 +36,8 @@ class Run:
     Use it within `config.active()`, so that a researcher's own configurables get their bindings.
 
     Args:
-        stored: whether the folder's saved config and vocabulary apply.
+        stored: whether the folder's saved config applies.
+        training: whether given run files take the place of those that the saved config came from.
         origin: what `init_checkpoint` names, if that has been opened already.
     """
 
@@ -44,22 +47,26 @@ class Run:
         settings: Settings,
         *,
         stored: bool,
+        training: bool = False,
         origin: Checkpoint | None = None,
     ) -> None:
-        self.folder, self.stored = folder, stored
+        self.folder = folder
         self.saved: list[Statement] = assembly.saved(folder) if folder and stored else []
         given = settings.read()
         self.origin: Checkpoint | None = None
-        written = assembly.assemble(self.saved, given)
+        kept = assembly.without_old_files(self.saved, given) if training else self.saved
+        # A run that has begun has all it needs, even if what it began from is gone.
+        self._begun = folder is not None and stored and folder.has_checkpoints()
+        written = assembly.assemble(kept, given)
         source = Config(written).literal("Experiment.init_checkpoint")
         if source is not None:
-            # A run that has begun has all it needs, even if what it began from is gone.
-            begun = folder is not None and stored and folder.has_checkpoints()
-            if folder and begun:
+            if folder and self._begun:
                 origin = from_model_folder(folder)
             self.origin = origin or open_checkpoint(source, stated_vocabulary(written))
             given = inherit(self.origin, given)
-        self.config = Config(assembly.with_mesh_that_fits(assembly.assemble(self.saved, given)))
+        self.config = Config(assembly.with_mesh_that_fits(assembly.assemble(kept, given)))
+        if self._begun and source is None:
+            self._check_vocabulary_settings()
         with self.config.active():
             self.experiment = configured(Experiment)()
             self._check_settings()
@@ -84,7 +91,7 @@ class Run:
 
     @functools.cached_property
     def vocabularies(self) -> Vocabularies:
-        if self.folder and self.stored:
+        if self.folder and self._begun:
             return self.folder.vocabularies()
         return self.origin.vocabularies if self.origin else self.experiment.problem.build_vocabularies()
 
@@ -135,15 +142,34 @@ class Run:
         reporters = [reporter(folder.path) for reporter in experiment.reporters]
         return [*experiment.callbacks, *reporters, experiment.checkpoints(store)]
 
+    def changes(self) -> dict[str, str]:
+        """For each binding that is not as it was saved, a line that says how."""
+        old, new = map(assembly.resolved, (Config([*assembly.defaults(), *self.saved]), self.config))
+        lines = {}
+        for key in old | new:
+            if old.get(key) != new.get(key):
+                statement = self.config.get(key)
+                macros = f" ({', '.join(statement.macros)})" if statement and statement.macros else ""
+                lines[key] = f"  {key}{macros}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
+        return lines
+
+    def _check_vocabulary_settings(self) -> None:
+        if lines := [line for key, line in self.changes().items() if _VOCABULARY.fullmatch(key)]:
+            heading = "A trained model keeps its vocabulary. Undo these changes, or use a new --model_dir:"
+            raise UserError("\n".join([heading, *lines]))
+
     def _check_settings(self) -> None:
         """Builds everything once with a stand-in vocabulary, to find mistakes before any data is read."""
+        nowhere = ModelFolder(".")
+        self.callbacks(nowhere, CheckpointStore(nowhere.path))
+        if self.experiment.model is None:  # Enough for `meshlm data`.
+            self.config.check_used()
+            return
         vocabulary = IdVocabulary(2)
         shared = self.experiment.problem.input_vocabulary is None
         model = self.experiment.make_model(
             Vocabularies(vocabulary, vocabulary if shared else IdVocabulary(3))
         )
-        nowhere = ModelFolder(".")
-        self.callbacks(nowhere, CheckpointStore(nowhere.path))
         try:
             self.config.check_used()
         except UserError:

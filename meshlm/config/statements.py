@@ -5,6 +5,7 @@ Names are looked up as they are read, so register classes and import the user's 
 
 import dataclasses
 import enum
+import functools
 import importlib
 import os
 import re
@@ -47,6 +48,7 @@ class Origin:
     name: str
     line: int | None = None
     first_written: str | None = None  # Where a saved statement stood before it was saved.
+    through: tuple[str, ...] = ()  # The shipped files that led to it, outermost first.
 
     def __str__(self) -> str:
         place = self.name if self.line is None else f"{self.name}:{self.line}"
@@ -145,6 +147,10 @@ class _Source:
     chain: tuple[Path, ...] = ()  # The files being read, this one last.
     from_shell: bool = False
 
+    @functools.cached_property
+    def _shipped_chain(self) -> tuple[str, ...]:
+        return tuple(filter(None, map(gin_files.shipped_name, self.chain)))
+
     def read(self, text: str) -> Iterator[Statement]:
         lines = text.split("\n")
         try:
@@ -174,7 +180,7 @@ class _Source:
         if self.from_shell:
             return Origin(self.name)
         comment = _PROVENANCE.fullmatch(lines[line - 1].rstrip()) if self.kind is Kind.SAVED else None
-        return Origin(self.name, line, comment[1] if comment else None)
+        return Origin(self.name, line, comment[1] if comment else None, self._shipped_chain)
 
     def _import_advice(self, message: str, modules: Sequence[str]) -> str:
         if self.kind is Kind.SAVED:

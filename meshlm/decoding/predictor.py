@@ -59,6 +59,7 @@ class Predictor:
         weights: Weights | None = None,
         scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
+        model.check_lengths(problem.lengths)
         self.model, self.vocabularies, self.decoding = model, vocabularies, decoding
         self.paired = problem.paired
         self._problem, self._scope = problem, scope

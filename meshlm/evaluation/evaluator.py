@@ -1,6 +1,7 @@
 """Evaluation of a whole split."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -106,6 +107,15 @@ class Evaluator:
     def metric_names(self) -> list[str]:
         of_text = [name for metric in (self.text.metrics if self.text else ()) for name in metric.names]
         return ["loss", "perplexity", "accuracy", *of_text]
+
+    def conditions(self, metric: str) -> str:
+        """A fingerprint of all that a metric depends on besides the weights."""
+        facts: list[object] = [self.dataset.fingerprint, self.dataset.lengths]
+        for each in self.text.metrics if self.text else ():
+            if self.text and metric in each.names:
+                decoding = dataclasses.replace(self.text.predictor.decoding, batch_size=1)
+                facts += [decoding, each if dataclasses.is_dataclass(each) else type(each).__name__]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
     def __call__(self, weights: Weights) -> Results:
         tally = self.new_tally()

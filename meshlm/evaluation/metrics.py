@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import statistics
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 References = Sequence[Sequence[str]]
 """For each example, one reference or more."""
@@ -48,7 +48,7 @@ class Bleu:
     """sacreBLEU's corpus BLEU, from 0 to 100."""
 
     lowercase: bool = False
-    tokenize: str = "13a"
+    tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
     names: ClassVar[tuple[str, ...]] = ("bleu",)
 
     def __call__(self, outputs: Sequence[str], references: References) -> Scores:

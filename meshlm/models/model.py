@@ -78,10 +78,11 @@ class Model(nnx.Module):
         return self.decoder(self.embedding.embed(ids, self.dtype), context)
 
 
-def check_length(stack: LayerStack, length: int) -> None:
+def check_length(stack: LayerStack, length: int, rows: str = "Rows") -> None:
     limit = stack.positions.max_length
     if limit is not None and length > limit:
         raise UserError(
-            f"Rows of {length} tokens are longer than the model's {limit} learned positions. "
-            "Lower sequence_length, or raise LearnedPositions.max_length."
+            f"{rows} of {length} tokens are longer than the model's {limit} learned positions. "
+            f"For a new model, set LearnedPositions.max_length = {length}. For a trained one, lower "
+            "sequence_length."
         )

@@ -55,7 +55,11 @@ class Unitransformer(Model):
         return tokens, None
 
     def check_lengths(self, lengths: Mapping[str, int]) -> None:
-        check_length(self.decoder, sum(lengths.values()))
+        check_length(
+            self.decoder,
+            sum(lengths.values()),
+            "Joined inputs and targets" if "inputs" in lengths else "Rows",
+        )
 
     def room(self, input_length: int) -> int | None:
         limit = self.decoder.positions.max_length

@@ -6,6 +6,7 @@ from typing import Any
 
 import optax
 
+from meshlm.errors import UserError
 from meshlm.layers import Weights
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
@@ -16,6 +17,10 @@ Optimizer = Callable[[Any], optax.GradientTransformation]
 class SGD:
     momentum: float | None = None
     nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        if self.nesterov and not self.momentum:
+            raise UserError("SGD.nesterov does nothing without momentum. Set SGD.momentum.")
 
     def __call__(self, learning_rate: Any) -> optax.GradientTransformation:
         return optax.sgd(learning_rate, self.momentum, self.nesterov)

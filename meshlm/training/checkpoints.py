@@ -1,5 +1,6 @@
 """Checkpoints in `checkpoints/<step>/`: written by Orbax, whole or not at all, and readable on any mesh."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -9,7 +10,7 @@ import shutil
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ import orbax.checkpoint as ocp
 
 from meshlm.errors import UserError
 from meshlm.layers import Weights
+from meshlm.training.atomic_files import atomic_text_file
 from meshlm.training.progress import Diverged, Progress
 
 _logger = logging.getLogger(__name__)
@@ -27,19 +29,26 @@ class DamagedCheckpoint(UserError):
     """A checkpoint cannot be read, or is not what was written."""
 
 
+class Rank(NamedTuple):
+    """A validation metric, signed so that lower is better. Only ranks of one criterion compare."""
+
+    value: float
+    criterion: str = ""
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
     """What a checkpoint says about itself.
 
     Attributes:
         vocabulary: the fingerprint of the vocabularies that the weights belong to.
-        rank: the validation metric that chooses the best checkpoint, signed so that lower is better.
+        rank: how it did in validation, if it was validated.
         arrays: the shape and checksum of each array of each part.
     """
 
     progress: Progress
     vocabulary: str
-    rank: float | None
+    rank: Rank | None
     arrays: dict[str, dict[str, Any]]
 
 
@@ -59,18 +68,20 @@ class CheckpointStore:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
     def best_step(self) -> int | None:
-        ranks = []
+        """The best of the checkpoints that were validated in the same way as the last one."""
+        ranks = {}
         for step in self.steps():
-            try:
-                ranks.append((self.record(step).rank, step))
-            except DamagedCheckpoint:
-                continue
-        return min(((rank, step) for rank, step in ranks if rank is not None), default=(0, None))[1]
+            with contextlib.suppress(DamagedCheckpoint):
+                if rank := self.record(step).rank:
+                    ranks[step] = rank
+        rivals = [step for step, rank in ranks.items() if rank.criterion == ranks[max(ranks)].criterion]
+        return min(rivals, key=lambda step: ranks[step].value, default=None)
 
     def record(self, step: int) -> Record:
         try:
-            fields = json.loads((self.folder / str(step) / "record" / "metadata").read_bytes())
-            return Record(**fields | {"progress": Progress(**fields["progress"])})
+            fields = json.loads(self._record_file(step).read_bytes())
+            rank = fields["rank"] and Rank(*fields["rank"])
+            return Record(**fields | {"progress": Progress(**fields["progress"]), "rank": rank})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"Checkpoint {self.folder / str(step)} is damaged: {error}") from error
 
@@ -79,7 +90,7 @@ class CheckpointStore:
         parts: Mapping[str, Any],
         progress: Progress,
         *,
-        rank: float | None = None,
+        rank: Rank | None = None,
         keep: int | None = None,
     ) -> None:
         """Writes in the background, and only then removes all but the `keep` latest and the best."""
@@ -107,6 +118,17 @@ class CheckpointStore:
             self.prune(keep)
 
         self._saving = self._background.submit(finish)
+
+    def amend(self, progress: Progress, *, rank: Rank | None, keep: int | None = None) -> None:
+        """Adds the results of a validation to the checkpoint that was saved before it."""
+        self.wait()
+        record = dataclasses.replace(self.record(progress.step), progress=progress, rank=rank)
+        with atomic_text_file(self._record_file(progress.step)) as file:
+            json.dump(dataclasses.asdict(record), file)
+        self.prune(keep)
+
+    def _record_file(self, step: int) -> Path:
+        return self.folder / str(step) / "record" / "metadata"
 
     def wait(self) -> None:
         """Returns once the last save is complete, or raises what stopped it."""

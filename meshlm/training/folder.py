@@ -3,33 +3,19 @@
 import contextlib
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import filelock
 
 from meshlm.data import Vocabularies
 from meshlm.errors import UserError
 from meshlm.evaluation import Results
+from meshlm.training.atomic_files import atomic_text_file
 from meshlm.training.checkpoints import CheckpointStore
 
 FORMAT_VERSION = 1
-
-
-@contextlib.contextmanager
-def atomic_text_file(path: Path) -> Iterator[TextIO]:
-    """A file that appears under its name only once it is complete."""
-    partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 class ModelFolder:
@@ -64,6 +50,18 @@ class ModelFolder:
                 "Upgrade meshlm."
             )
         return facts
+
+    def check_writable(self) -> None:
+        """Refuses a folder in which a run would replace files that meshlm did not write."""
+        # The vocabulary is written first, so it marks a folder whose first start was cut short.
+        if self.exists() or (self.path / "vocabulary" / "vocabulary.json").exists():
+            return
+        names = ("config.gin", "operative_config.gin", "metrics.jsonl", "checkpoints")
+        if taken := [name for name in names if (self.path / name).exists()]:
+            raise UserError(
+                f"{self.path} is not a meshlm model folder, and a run would replace its "
+                f"{' and '.join(taken)}. Use a new --model_dir."
+            )
 
     def vocabularies(self) -> Vocabularies:
         return Vocabularies.load(self.path / "vocabulary")

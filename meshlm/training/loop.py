@@ -41,7 +41,6 @@ class Loop:
         epoch_index, epoch_count: the count is None in a run by steps.
         batch_index, batch_count: within this epoch's training, or within this validation.
         validating: whether the current batch is a validation batch.
-        validation_due: whether a validation comes before the next training batch.
         cleanup: an `ExitStack` that is closed when `fit` ends, also on an error.
     """
 
@@ -63,9 +62,10 @@ class Loop:
         self.output: Any = None
         self.metrics: dict[str, Any] | None = None
         self.results: Results | None = None
-        self.epoch_index, self.epoch_count = self.progress.epoch, timetable.epochs
+        self.epoch_index = max(0, self.progress.epoch - (self.progress.batch == 0))
+        self.epoch_count = timetable.epochs
         self.batch_index = self.batch_count = 0
-        self.validating = self.validation_due = False
+        self.validating = False
         self._gradients: Weights | None = None
 
     @property
@@ -110,7 +110,7 @@ class Loop:
         return out_of_epochs or self.progress.step >= self.step.total_steps
 
     def _fit(self) -> None:
-        if self._finished() and self.progress.validated_step != self.progress.step:
+        if self.progress.validation_due or self._finished():
             self._validate()
         while not self._finished():
             self.epoch_index = self.progress.epoch
@@ -121,7 +121,7 @@ class Loop:
         self.batch_count = self.batches.count(self.epoch_index)
         self._phase("training", CancelTraining, self._train)
         self._leave_epoch()
-        if self.validation_due or self.timetable.eval_period is None or self._finished():
+        if self.progress.validation_due or self.timetable.eval_period is None or self._finished():
             self._validate()
 
     def _leave_epoch(self) -> None:
@@ -140,7 +140,7 @@ class Loop:
                 self.batch_index, self.batch_count, self.metrics = index, count, None
                 train = functools.partial(self._train_batch, time.perf_counter() - started)
                 self._phase("batch", CancelBatch, train, before_end=self._count_step)
-                if self.validation_due and index + 1 < stop:
+                if self.progress.validation_due and index + 1 < stop:
                     self._validate()
 
     def _train_batch(self, data_seconds: float) -> None:
@@ -177,7 +177,7 @@ class Loop:
         def due(period: int | None) -> bool:
             return self._finished() or (epoch_ended if period is None else progress.step % period == 0)
 
-        self.validation_due = self.evaluator is not None and due(timetable.eval_period)
+        self.progress.validation_due = self.evaluator is not None and due(timetable.eval_period)
         if due(timetable.log_period):
             self.metrics = self._averages.report()
 
@@ -186,7 +186,7 @@ class Loop:
             return
         self.settle()
         started = time.perf_counter()
-        self.validating, self.validation_due, self.metrics = True, False, None
+        self.validating, self.progress.validation_due, self.metrics = True, False, None
         self.progress.validated_step = self.progress.step
         self.batch_count = len(self.evaluator.batches)
         try:

@@ -63,6 +63,7 @@ class Progress:
         step: the training batches done.
         epoch, batch: the next batch to read.
         validated_step: the step of the last validation.
+        validation_due: whether a validation comes before the next training batch.
         sums: [total, weight] for each loss and metric since the last log.
         callbacks: whatever callbacks want to keep across a restart, each under a name of its own.
     """
@@ -71,6 +72,7 @@ class Progress:
     epoch: int = 0
     batch: int = 0
     validated_step: int | None = None
+    validation_due: bool = False
     sums: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
     callbacks: dict[str, Any] = dataclasses.field(default_factory=dict)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from meshlm.errors import require_positive
+from meshlm.errors import UserError, require_positive
 from meshlm.features import Features
 from meshlm.layers import Randomness, Weights, weights_of, with_weights
 from meshlm.mesh import Layout, arange
@@ -59,6 +59,8 @@ class Optimization:
     differentiate: Callable[[Differentiate, Weights, Features], tuple[Weights, Outcome]] | None = None
 
     def __post_init__(self) -> None:
+        if not callable(self.learning_rate) and self.learning_rate < 0:
+            raise UserError(f"learning_rate must be 0 or more, not {self.learning_rate}.")
         require_positive(
             clip_norm=self.clip_norm,
             num_microbatches=self.num_microbatches,

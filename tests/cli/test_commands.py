@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -137,10 +138,11 @@ def contents(folder):
 
 
 def test_a_finished_run_does_nothing_and_a_longer_one_goes_on(meshlm, model):
-    before = contents("my modèle")
+    before, config = contents("my modèle"), Path("my modèle/config.gin").read_text()
     result = meshlm("train", model, "--json").json()
     assert (result["start_step"], result["final_step"]) == (60, 60)
     assert contents("my modèle") == before
+    assert Path("my modèle/config.gin").read_text() == config
     split = meshlm("train", model, "--json", "--gin_file=gin/layouts/fsdp.gin", train_steps=62).json()
     assert (split["start_step"], split["final_step"]) == (60, 62)
     assert (
@@ -174,6 +176,46 @@ def test_a_change_is_shown_and_needs_a_flag(meshlm, model, trained, change):
     assert Path("my modèle/config.gin").read_text() == before
     assert meshlm("train", model, *flags, "--allow_config_change").status == 0
     assert meshlm("train", model).status == 0
+
+
+def test_a_change_of_batches_begins_a_new_epoch(meshlm, model):
+    assert meshlm("train", model, train_steps=62).status == 0
+    result = meshlm("train", model, "--allow_config_change", "--json", train_steps=63, batch_size=32)
+    assert result.json()["final_step"] == 63 and "a new epoch begins" in result.err
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--gin.Problem.vocabulary=@Bytes()", "keeps its vocabulary"),
+        ("--gin.init_checkpoint=other", "None -> 'other'"),
+    ],
+)
+def test_a_setting_that_a_begun_run_would_ignore_is_refused(meshlm, model, flag, message):
+    assert message in meshlm("train", model, flag).err
+
+
+def test_someone_elses_files_are_not_replaced(meshlm, tmp_path):
+    (tmp_path / "config.gin").write_text(RUN)
+    result = meshlm("train", f"--model_dir={tmp_path}", f"--gin_file={tmp_path}/config.gin")
+    assert "would replace its config.gin" in result.err
+    assert (tmp_path / "config.gin").read_text() == RUN
+
+
+def test_predict_reads_a_pipe(meshlm, model):
+    reading, writing = os.pipe()
+    os.write(writing, b"the red fox\nthe old hen\n")
+    os.close(writing)
+    meshlm("predict", model, f"--input_file=/dev/fd/{reading}", "--output_file=out.txt")
+    os.close(reading)
+    assert Path("out.txt").read_text() == "runs\nruns\n"
+
+
+def test_data_needs_no_model(meshlm, trained):
+    report = meshlm(
+        "data", "--gin_file=gin/problems/text.gin", "--json", train_file=trained / "train.txt"
+    ).json()
+    assert report["train"]["examples"] + report["validation"]["examples"] == 72
 
 
 def test_a_second_writer_is_refused(meshlm, model):

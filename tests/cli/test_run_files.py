@@ -33,6 +33,7 @@ def test_the_test_split_is_counted_as_the_literature_counts_it(
         TINY,
         f"--gin.data_dir={corpora / folder}",
         "--gin.validation_file=None",
+        "--gin.Words.max_size=100",
     ]
     assert meshlm("train", f"--model_dir={tmp_path}", *flags, train_steps=0, batch_size=32).status == 0
     assert meshlm("eval", f"--model_dir={tmp_path}", "--split=test", "--json").json()["tokens"] == tokens
@@ -114,3 +115,13 @@ def test_a_pretrained_model_is_fine_tuned_on_another_task(meshlm, tmp_path):
     )
     (tmp_path / "first").rename(tmp_path / "gone")
     assert meshlm("train", second, *tuning, "--json", **macros).json()["start_step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("t5_1_1_small", "t5_1_0_small"), ("transformer", "t5_1_0_small"), ("gpt2", "lm")]
+)
+def test_a_model_file_replaces_an_earlier_one_whole(meshlm, first, second):
+    def values(*names):
+        return meshlm("config", "--json", *(f"--gin_file=gin/models/{name}.gin" for name in names)).json()
+
+    assert values(first, second) == values(second)

@@ -156,10 +156,10 @@ def test_another_seed_gives_other_samples():
 
 
 def test_lengths_within_a_power_of_two_compile_once():
-    predictor("causal").predict(TEXTS)
+    predictor("causal").predict(TEXTS[:1], temperature=50.0)
     before = decoder._begin._cache_size(), decoder._advance._cache_size()
     for length in range(1, 15):
-        predictor("causal").predict([" ".join(["3"] * length)])
+        predictor("causal").predict([" ".join(["3"] * length)], temperature=50.0)
     assert (decoder._begin._cache_size(), decoder._advance._cache_size()) == before
 
 
@@ -205,6 +205,11 @@ def test_decoding_stops_at_the_last_learned_position():
 def test_options_that_would_be_ignored_are_refused(options, message):
     with pytest.raises(UserError, match=message):
         Decoding(**options)
+
+
+def test_rows_past_the_learned_positions_are_refused():
+    with pytest.raises(UserError, match="64 learned positions"):
+        predictor("causal", length=65)
 
 
 def test_one_string_is_not_taken_for_a_list_of_letters():

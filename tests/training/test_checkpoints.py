@@ -7,6 +7,7 @@ from meshlm import layers
 from meshlm.errors import UserError
 from meshlm.mesh import make_layout
 from meshlm.training import CheckpointStore, Progress
+from meshlm.training.checkpoints import Rank
 from tests import tiny
 
 MODEL = tiny.language_model()
@@ -19,7 +20,7 @@ def like(model=MODEL, layout=None):
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     store = CheckpointStore(tmp_path_factory.mktemp("checkpoints"), "words")
-    for step, rank in [(1, 0.5), (2, 0.7), (10, None)]:
+    for step, rank in [(1, Rank(0.5)), (2, Rank(0.7)), (10, None)]:
         weights = tiny.placed_weights(MODEL, make_layout("model:8"), seed=step)
         store.save({"weights": weights}, Progress(step=step), rank=rank)
     store.wait()
@@ -38,6 +39,12 @@ def test_a_checkpoint_restores_onto_another_mesh_bit_for_bit(store, which, step)
     assert found == step
     tiny.assert_trees_close(weights, tiny.random_weights(MODEL, seed=step), tolerance=0)
     assert all(weights[path].array.sharding == x.array.sharding for path, x in wanted.items())
+
+
+def test_the_best_is_chosen_among_checkpoints_that_were_validated_alike(store):
+    store.amend(Progress(step=2), rank=Rank(8.0, "other data"))
+    store.amend(Progress(step=10), rank=Rank(9.0, "other data"))
+    assert store.best_step() == 2
 
 
 def test_checkpoints_can_be_averaged(store):

@@ -191,6 +191,7 @@ def test_shipped_callbacks_keep_the_step_fused_and_read_nothing_back_between_log
     reads, read = set(), Averages._read_oldest
     monkeypatch.setattr(Averages, "_read_oldest", lambda self: (reads.add(loop.progress.step), read(self)))
     monkeypatch.setattr(loop.step, "gradients", None)
+    monkeypatch.setattr(Loop, "loss", property(lambda _: pytest.fail("a callback read the loss")))
     loop.fit()
     assert reads == {4, 8, 9}
 
@@ -262,6 +263,18 @@ def test_the_latest_few_and_the_best_checkpoints_are_kept(make_loop, tmp_path):
         eval_period=1,
     ).fit()
     assert (store.steps(), store.best_step()) == ([3, 6, 7], 3)
+
+
+def test_a_validation_that_fails_costs_no_training_and_is_run_again(make_loop, tmp_path):
+    store = CheckpointStore(tmp_path)
+    with pytest.raises(MemoryError):
+        failing = raising("validation_start", MemoryError)
+        make_loop(failing, Checkpoints(store, period=3), train_steps=4, eval_period=3).fit()
+    assert (store.steps(), store.best_step()) == ([3], None)
+    make_loop(
+        scripted_losses(9, 9, 1, 2), Checkpoints(store, period=3), store=store, train_steps=4, eval_period=3
+    ).fit()
+    assert (store.steps(), store.best_step()) == ([3, 4], 3)
 
 
 def test_early_stopping_saves_its_last_step_and_stays_stopped(make_loop, tmp_path):

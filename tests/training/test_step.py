@@ -53,7 +53,7 @@ def twenty_losses(kind, layout_name, microbatches):
     model, layout = make(), shipped_layout(layout_name) if layout_name else tiny.one_device()
     optimizer = AdamW() if kind == "causal" else Adafactor(min_dim_size_to_factor=8)
     step = make_step(model, layout, optimizer, num_microbatches=microbatches, clip_norm=1.0)
-    state, losses = step.start_from(tiny.placed_weights(model, layout)), []
+    state, losses = step.start_from(tiny.placed_weights(model, layout, scale=0.2)), []
     for number in range(20):
         state, outcome, _ = step.whole(
             state, layout.place(tiny.packed_rows(32, 8, keys, number % 2)), np.int32(number)
@@ -167,9 +167,9 @@ def test_the_update_is_clipped_and_follows_the_schedule():
     model, layout = tiny.language_model(num_layers=1), tiny.one_device()
     step = make_step(model, layout, SGD(), 2.0, schedule=lambda step, total: step / total, clip_norm=0.5)
     weights = tiny.random_weights(model)
-    state, update = step.apply(step.start_from(weights), weights, 5)
+    state, update = step.apply(step.start_from(tiny.placed_weights(model, layout)), weights, 5)
     assert (update.learning_rate, update.gradient_norm) == pytest.approx(
-        (0.5, optax.tree.norm(weights)), rel=1e-5
+        (0.5, float(optax.tree.norm(weights))), rel=1e-5
     )
     assert optax.tree.norm(optax.tree.sub(state.weights, weights)) == pytest.approx(0.25, rel=1e-4)
 

@@ -5,7 +5,7 @@ import logging
 import math
 
 from meshlm.errors import UserError, require_positive, suggestion
-from meshlm.training.checkpoints import CheckpointStore
+from meshlm.training.checkpoints import CheckpointStore, Rank
 from meshlm.training.events import Callback, CancelFit
 from meshlm.training.loop import Loop
 
@@ -18,13 +18,15 @@ def _check_metric(loop: Loop, metric: str) -> None:
         raise UserError(f"Validation gives no metric {metric!r}.{hint}")
 
 
-def _rank(loop: Loop, metric: str, maximize: bool | None) -> float | None:
-    """This validation's metric, signed so that lower is better."""
-    if loop.metrics is None or not math.isfinite(loop.metrics[metric]):
+def _criterion(loop: Loop, metric: str, maximize: bool | None) -> str:
+    return f"{metric}, maximize={maximize}, {loop.evaluator.conditions(metric) if loop.evaluator else ''}"
+
+
+def _rank(loop: Loop, metric: str, maximize: bool | None) -> Rank | None:
+    if loop.metrics is None or not math.isfinite(value := loop.metrics[metric]):
         return None
-    if maximize is None:
-        maximize = not metric.endswith(("loss", "perplexity"))
-    return -loop.metrics[metric] if maximize else loop.metrics[metric]
+    higher_is_better = not metric.endswith(("loss", "perplexity")) if maximize is None else maximize
+    return Rank(-value if higher_is_better else value, _criterion(loop, metric, maximize))
 
 
 class Checkpoints(Callback):
@@ -59,27 +61,31 @@ class Checkpoints(Callback):
         loop.cleanup.callback(self.store.wait)
 
     def on_batch_end(self, loop: Loop) -> None:
-        # A step that is to be validated is saved afterwards, so that a resumed run never misses a validation.
-        if loop.validating or loop.validation_due:
-            return
-        if loop.progress.batch == 0 if self.period is None and loop.evaluator is None else self._due(loop):
+        progress = loop.progress
+        if self.period is not None:
+            due = progress.step % self.period == 0 or progress.step == loop.step.total_steps
+        else:
+            due = progress.validation_due if loop.evaluator else progress.batch == 0
+        # Saved before any validation, so that one that fails costs no training.
+        if due and not loop.validating:
             self._save(loop, None)
 
     def on_validation_end(self, loop: Loop) -> None:
-        rank = _rank(loop, self.best_metric, self.maximize)
-        improved = rank is not None and (self._best is None or rank < self._best)
+        rank, best = _rank(loop, self.best_metric, self.maximize), self._best
+        improved = rank is not None and (
+            best is None or best.criterion != rank.criterion or rank.value < best.value
+        )
         if improved:
             self._best = rank
-        if improved or self.period is None or self._due(loop):
+        if loop.progress.step == self._saved_step:
+            self.store.amend(loop.progress, rank=rank, keep=self.keep)
+        elif improved:
             self._save(loop, rank)
 
     def on_fit_end(self, loop: Loop) -> None:
         self._save(loop, None)
 
-    def _due(self, loop: Loop) -> bool:
-        return self.period is not None and loop.progress.step % self.period == 0
-
-    def _save(self, loop: Loop, rank: float | None) -> None:
+    def _save(self, loop: Loop, rank: Rank | None) -> None:
         if loop.progress.step != self._saved_step:
             loop.settle()
             self.store.save(loop.state._asdict(), loop.progress, rank=rank, keep=self.keep)
@@ -108,14 +114,15 @@ class EarlyStopping(Callback):
         if loop.metrics is None:
             return
         state, rank = self._state(loop), _rank(loop, self.metric, self.maximize)
-        if rank is not None and (state["best"] is None or rank < state["best"] - self.min_delta):
-            state.update(best=rank, stale=0)
+        if rank is not None and (state["best"] is None or rank.value < state["best"] - self.min_delta):
+            state.update(best=rank.value, stale=0)
         else:
             state["stale"] += 1
         self._stop_if_stale(loop)
 
     def _state(self, loop: Loop) -> dict:
-        return loop.progress.callbacks.setdefault(f"early_stopping/{self.metric}", {"best": None, "stale": 0})
+        name = f"early stopping on {_criterion(loop, self.metric, self.maximize)}"
+        return loop.progress.callbacks.setdefault(name, {"best": None, "stale": 0})
 
     def _stop_if_stale(self, loop: Loop) -> None:
         if self._state(loop)["stale"] >= self.patience:
