@@ -48,7 +48,7 @@ class Continuation(NamedTuple):
 
 
 class Decoder:
-    """A model with its weights on a mesh. Lengths are rounded up to powers of two, so few shapes compile."""
+    """A model with its weights on a mesh. Lengths are rounded up, so few shapes compile."""
 
     def __init__(self, model: Model, layout: Layout, eos_id: int) -> None:
         self.model, self.eos_id = model, eos_id
@@ -148,7 +148,9 @@ class Decoder:
 
 
 def _rounded(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
 def _prepared(model: Model, weights: Weights) -> Model:

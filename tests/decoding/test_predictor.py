@@ -155,7 +155,7 @@ def test_another_seed_gives_other_samples():
     assert first != second
 
 
-def test_lengths_within_a_power_of_two_compile_once():
+def test_lengths_that_round_alike_compile_once():
     predictor("causal").predict(TEXTS[:1], temperature=50.0)
     before = decoder._begin._cache_size(), decoder._advance._cache_size()
     for length in range(1, 15):
