@@ -12,7 +12,7 @@ from flax import nnx
 from meshlm.decoding import generation
 from meshlm.decoding.options import Decoding
 from meshlm.decoding.scoring import TokenResults, score_tokens
-from meshlm.decoding.search import Search
+from meshlm.decoding.search import Hypotheses, Search
 from meshlm.features import Features
 from meshlm.layers import LayerStack, Randomness, Weights, with_weights
 from meshlm.mesh import Layout
@@ -20,6 +20,7 @@ from meshlm.models import Model
 
 _SHORTEST_ROW = 16
 _FIRST_STAGE = 32
+_FEWEST_ROWS_TO_SHRINK = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Decoder:
     def generate(self, requests: Sequence[Request], options: Decoding) -> list[list[Continuation]]:
         """The best continuations of each request."""
         search = options.search(self.eos_id)
+        longest_input = _rounded(max((len(each.inputs or ()) for each in requests), default=0) or 1)
 
         def run(batch: Sequence[Request]) -> Iterator[list[Continuation]]:
             with_placeholder = [dataclasses.replace(each, targets=[*each.targets, 0]) for each in batch]
@@ -70,7 +72,7 @@ class Decoder:
             arrays["limit"], arrays["number"] = np.zeros((2, len(arrays["targets"])), np.int32)
             arrays["limit"][: len(batch)] = [self._limit(each, options) for each in batch]
             arrays["number"][: len(batch)] = [each.number for each in batch]
-            found = self._search(search, self._layout.place(arrays), options)
+            found = self._search(search, self._layout.place(arrays), options, longest_input)
             for row in range(len(batch)):
                 yield [
                     Continuation(ids[: length - ended].tolist(), float(log_probability), bool(ended))
@@ -125,8 +127,7 @@ class Decoder:
         return limit if room is None else min(limit, room - len(request.targets))
 
     def _arrays(self, batch: Sequence[Request], total: int, options: Decoding) -> dict[str, np.ndarray]:
-        replicas = self._layout.ways("batch")
-        rows = -(-min(options.batch_size, _rounded(total)) // replicas) * replicas
+        rows = self._whole_replicas(min(options.batch_size, _rounded(total)))
         arrays: dict[str, np.ndarray] = {}
         for key in ("targets",) if batch[0].inputs is None else ("inputs", "targets"):
             sequences = [getattr(request, key) for request in batch]
@@ -138,13 +139,33 @@ class Decoder:
             arrays |= {key: ids, f"{key}_segmentation": segmentation}
         return arrays
 
-    def _search(self, search: Search, features: Features, options: Decoding) -> Any:
+    def _search(
+        self, search: Search, features: Features, options: Decoding, longest_input: int
+    ) -> Hypotheses:
+        """By stages: the cache doubles when it is full, and the batch shrinks once most rows are done."""
         state = _begin(self._ready, search, features, np.uint32(options.seed % 2**32))
+        found = jax.tree.map(np.array, _result(search, state.search))
+        places = np.arange(len(found.ids))
+        few = self._whole_replicas(len(places) // 4) if len(places) >= _FEWEST_ROWS_TO_SHRINK else 0
+        # Padded to a length that nearby batches share, the inputs do not make the loop compile again.
+        memory_length = min(longest_input, 2 * features["inputs"].shape["length"]) if state.memory else 0
         steps = _FIRST_STAGE
-        while not np.asarray(state.search.done).all():
-            state = _advance(self._ready, search, state, min(steps, options.max_decode_length))
-            steps *= 2
-        return jax.device_get(_result(search, state.search))
+        while not (done := np.asarray(state.search.done)).all():
+            rows = np.arange(len(places))
+            if (~done).sum() <= few < len(places):
+                rows, steps = np.argsort(done, stable=True)[:few], max(steps, 2 * _FIRST_STAGE)
+            if state.step >= steps:
+                steps *= 2
+            places = places[rows]
+            state = _resized(state, min(steps, options.max_decode_length), rows, memory_length)
+            state = _advance(self._ready, search, state, few if few < len(places) else 0)
+            for field, values in zip(found, _result(search, state.search), strict=True):
+                field[places] = values
+        return found
+
+    def _whole_replicas(self, rows: int) -> int:
+        replicas = self._layout.ways("batch")
+        return -(-rows // replicas) * replicas
 
 
 def _rounded(size: int) -> int:
@@ -172,5 +193,6 @@ def _result(search: Search, state: Any) -> Any:
     return search.result(state)
 
 
-_advance = jax.jit(generation.advance, static_argnums=(1, 3))
+_resized = jax.jit(generation.resized, static_argnums=(1, 3))
+_advance = jax.jit(generation.advance, static_argnums=1, donate_argnums=2)
 _score = jax.jit(score_tokens)

@@ -79,14 +79,32 @@ def begin(
         return Generation(jnp.int32(1), state, ids, parents, start, prompt_slots, visible, cache, memory)
 
 
-def advance(model: Model, search: Search, generation: Generation, steps: int) -> Generation:
-    """Goes on until `steps` tokens have been picked in all, or every row is done.
+def resized(generation: Generation, steps: int, rows: jax.Array, memory_length: int = 0) -> Generation:
+    """The given rows, with room in the cache for `steps` tokens, and the encoder's part padded if need be.
 
-    The cache grows only to what `steps` needs. A caller that raises `steps` by stages never pays for
-    attention over slots that short outputs leave empty.
+    A caller that raises `steps` by stages, and drops rows that are done, pays for neither empty slots
+    nor finished rows.
     """
-    prompt, width = len(generation.prompt_slots), search.width
-    slots = prompt + (steps - 1) * width
+    slots = len(generation.prompt_slots) + (steps - 1) * generation.ids.shape["length"]
+    sizes = {"slot": slots, "memory_length": memory_length}
+
+    def resize(x: Any) -> Any:
+        if not is_named(x):
+            return x[rows]
+        if "batch" in x.names:
+            x = take(x, "batch", named(rows, "row")).rename(row="batch").transpose(*x.names)
+        padding = [(0, max(0, sizes.get(name, 0) - size)) for name, size in x.shape.items()]
+        return constrain(NamedTensor(jnp.pad(x.array, padding), x.names))
+
+    with unsplit("length"):
+        by_row = jax.tree.map(resize, generation._replace(step=None, prompt_slots=None), is_leaf=is_named)  # type: ignore[arg-type]
+    return by_row._replace(step=generation.step, prompt_slots=generation.prompt_slots)
+
+
+def advance(model: Model, search: Search, generation: Generation, live_rows: Any = 0) -> Generation:
+    """Goes on until the cache is full, or at most `live_rows` rows are not done."""
+    prompt, width, slots = len(generation.prompt_slots), search.width, generation.visible.shape["slot"]
+    steps = (slots - prompt) // width + 1
     slot = arange("memory_length", slots)
     place = where(slot < prompt, slot, prompt + (slot - prompt) // width)
 
@@ -115,13 +133,8 @@ def advance(model: Model, search: Search, generation: Generation, steps: int) ->
         )
 
     with unsplit("length"):
-        visible, cache = jax.tree.map(
-            lambda x: _grown(x, slots), (generation.visible, generation.cache), is_leaf=is_named
-        )
         return jax.lax.while_loop(
-            lambda now: (now.step < steps) & ~now.search.done.all(),
-            one_step,
-            generation._replace(visible=visible, cache=cache),
+            lambda now: (now.step < steps) & ((~now.search.done).sum() > live_rows), one_step, generation
         )
 
 
@@ -139,8 +152,3 @@ def _follow(tree: Any, parents: NamedTensor) -> Any:
         return take(x, "length", parents).transpose(*x.names) if "length" in x.names else x
 
     return jax.tree.map(follow, tree, is_leaf=is_named)
-
-
-def _grown(x: NamedTensor, slots: int) -> NamedTensor:
-    padding = [(0, slots - size if name == "slot" else 0) for name, size in x.shape.items()]
-    return constrain(NamedTensor(jnp.pad(x.array, padding), x.names))

@@ -31,7 +31,7 @@ class Decoding:
     alpha: float = 0.6
     n_best: int = 1
     seed: int = 0
-    batch_size: int = 64
+    batch_size: int = 128
 
     def __post_init__(self) -> None:
         names = (

@@ -148,6 +148,16 @@ def test_an_output_does_not_depend_on_neighbours_batch_size_or_mesh(kind, option
     assert predictor(kind, "batch:2,model:2,length:2").predict(TEXTS, **options) == expected
 
 
+def test_a_batch_that_shrinks_as_rows_end_gives_the_same_outputs():
+    generator = np.random.default_rng(0)
+    texts = [" ".join(map(str, generator.integers(2, 10, 1 + row % 7))) for row in range(32)]
+    options = {"temperature": 3.0, "max_decode_length": 40}
+    expected = predictor("encoder_decoder").predict(texts, batch_size=16, **options)
+    lengths = sorted(len(ids(each)) for each in expected)
+    assert lengths[23] < lengths[-1]
+    assert predictor("encoder_decoder", "batch:2,model:2,length:2").predict(texts, **options) == expected
+
+
 def test_another_seed_gives_other_samples():
     first, second = (
         predictor("causal").predict(TEXTS, temperature=1.5, top_k=8, seed=seed) for seed in (5, 6)
