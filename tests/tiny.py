@@ -27,14 +27,23 @@ def reference(name):
     return json.loads((REFERENCE / f"{name}.json").read_text())
 
 
-def stack(*, cross=False, dropout=0.0, positions="rotary", attention=None, num_layers=2, **options):
+def stack(
+    *,
+    cross=False,
+    dropout=0.0,
+    positions="rotary",
+    attention=None,
+    num_layers=2,
+    activation="relu",
+    **options,
+):
     heads = {"num_heads": 8, "d_kv": 4, "dropout_rate": dropout} | (attention or {})
     drop = functools.partial(layers.Dropout, rate=dropout)
     defaults = {
         "layers": [
             functools.partial(layers.SelfAttention, **heads),
             *([functools.partial(layers.CrossAttention, **heads)] if cross else []),
-            functools.partial(layers.FeedForward, d_ff=32, dropout_rate=dropout),
+            functools.partial(layers.FeedForward, d_ff=32, activation=activation, dropout_rate=dropout),
         ],
         "sublayers": [layers.RMSNorm, "layer", drop, "residual"],
         "initial_sublayers": [drop],

@@ -34,14 +34,16 @@ def make_step(model, layout, optimizer=None, learning_rate=0.01, **options):
     return TrainStep(model, layout, optimization, total_steps=20)
 
 
+# Where a ReLU's input is within rounding of zero, its gradient flips, and training then drifts apart.
+SMOOTH = {"dropout": 0.1, "activation": "silu"}
 MODELS = {
-    "causal": (lambda: tiny.language_model(dropout=0.1, num_layers=1), ("targets",)),
+    "causal": (lambda: tiny.language_model(**SMOOTH, num_layers=1), ("targets",)),
     "prefix": (
-        lambda: tiny.language_model(dropout=0.1, scan=True, positions="learned", model={"open_inputs": True}),
+        lambda: tiny.language_model(**SMOOTH, scan=True, positions="learned", model={"open_inputs": True}),
         ("inputs", "targets"),
     ),
     "encoder_decoder": (
-        lambda: tiny.encoder_decoder(dropout=0.1, num_layers=1, positions="relative"),
+        lambda: tiny.encoder_decoder(**SMOOTH, num_layers=1, positions="relative"),
         ("inputs", "targets"),
     ),
 }
