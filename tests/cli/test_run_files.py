@@ -17,9 +17,9 @@ TINY = f"--gin_file={ROOT / 'tests/tiny.gin'}"
     ids=str,
 )
 def test_every_shipped_file_is_a_valid_part_of_a_run(meshlm, path):
-    if path.parent.name == "runs" and "\ninit_checkpoint =" in (ROOT / path).read_text():
-        pytest.skip("needs pretrained weights, and has a test of its own")
-    model = [] if path.parent.name in ("runs", "models") else ["--gin_file=gin/models/lm.gin"]
+    fine_tunes = "\ninit_checkpoint =" in (ROOT / path).read_text()
+    has_model = path.parent.name in ("runs", "models") and not fine_tunes
+    model = [] if has_model else ["--gin_file=gin/models/lm.gin", "--gin.init_checkpoint=None"]
     rows = meshlm("config", "--json", *model, f"--gin_file={path}").json()
     assert any(row["origin"].startswith(str(path)) for row in rows)
 
