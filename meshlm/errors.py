@@ -3,8 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-__all__ = ["UserError"]
-
 
 class UserError(ValueError):
     """Bad input or configuration. The message gives the cause and the fix, and is shown with no traceback."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from meshlm.config.experiment import CATALOG
-from meshlm.config.registry import find
+from meshlm.config.strict.registry import find
 
 HEAD = """\
 # Gin reference

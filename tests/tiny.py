@@ -9,7 +9,7 @@ import numpy as np
 
 from meshlm import layers
 from meshlm.config.assembly import Settings, assemble
-from meshlm.config.config import Config
+from meshlm.config.strict.config import Config
 from meshlm.data import pack
 from meshlm.mesh import NamedTensor, make_layout, named
 from meshlm.models import Bitransformer, Unitransformer

@@ -13,8 +13,6 @@ from collections.abc import Sequence
 from meshlm.cli import cluster, flags, process
 from meshlm.errors import UserError
 
-__all__ = ["main"]
-
 _COMMANDS = {
     "train": "train",
     "eval": "evaluate",

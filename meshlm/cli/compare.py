@@ -40,10 +40,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
-    from meshlm.data.locations import as_path
-    from meshlm.research.compare import compare
-    from meshlm.research.compare_bootstrap import Bootstrap
-    from meshlm.research.compare_tables import as_csv, as_markdown
+    from meshlm.data.reading.locations import as_path
+    from meshlm.research.compare.bootstrap import Bootstrap
+    from meshlm.research.compare.comparison import compare
+    from meshlm.research.compare.tables import as_csv, as_markdown
 
     if arguments.model_dir or arguments.gin_file or arguments.gin_param:
         raise UserError("compare reads saved results, so it takes no --model_dir or gin flags. Name folders.")
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
             case "json":
                 content = f"{json.dumps(comparison.as_json(), ensure_ascii=False, indent=1)}\n".encode()
             case file_format:
-                from meshlm.research.compare_plot import render
+                from meshlm.research.compare.plot import render
 
                 content = render(comparison, groups, arguments.x_axis, file_format)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,9 @@ from meshlm.cli import flags
 from meshlm.errors import UserError, require_positive
 
 if TYPE_CHECKING:
-    from meshlm.data import Batch, DataReport, Team, Vocabularies
+    from meshlm.data import Batch, Vocabularies
+    from meshlm.data.cache.corpora import Team
+    from meshlm.data.report import DataReport
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +67,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
 
 
 def _share(text: str) -> Team:
-    from meshlm.data import Team
+    from meshlm.data.cache.corpora import Team
 
     match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
     if not match or int(match[1]) >= int(match[2]):

@@ -15,7 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.config.agreement import check_data_agrees
-    from meshlm.evaluation import describe_metrics
+    from meshlm.evaluation.evaluator import describe_metrics
     from meshlm.mesh.hosts import is_chief, on_chief
 
     folder, split = flags.model_folder(arguments), arguments.split

@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.config.assembly import Settings
     from meshlm.config.run import Run
     from meshlm.data import read_lines
-    from meshlm.data.labelled import attribute_number
+    from meshlm.data.reading.labelled import attribute_number
     from meshlm.evaluation.scorers import beside_baseline
 
     groups = [arguments.input_file, arguments.rewrite_file, arguments.target_attribute]

@@ -16,7 +16,7 @@ from rich import progress
 from rich.console import Console
 
 from meshlm.data import read_lines
-from meshlm.data.locations import is_url
+from meshlm.data.reading.locations import is_url
 from meshlm.errors import UserError
 from meshlm.mesh import hosts
 from meshlm.training.stored_files import atomic_text_file

@@ -23,8 +23,8 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     if arguments.topology is not None:
         arguments.gin_param = [*arguments.gin_param, f"topology = {arguments.topology!r}"]
 
-    from meshlm.research.plan import make_plan
-    from meshlm.research.plan_text import describe_plan
+    from meshlm.research.plan.planning import make_plan
+    from meshlm.research.plan.text import describe_plan
 
     plan = make_plan(
         flags.run_without_weights(arguments),

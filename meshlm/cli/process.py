@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 
 from meshlm.cli import cluster
-from meshlm.config.user_modules import import_user_module
+from meshlm.config.strict.user_modules import import_user_module
 from meshlm.errors import UserError, require_positive
 
 # From glibc's malloc.h.
@@ -64,7 +64,7 @@ def _log_to_standard_error() -> None:
 def _choose_devices(backend: str | None, simulated: int | None) -> None:
     import jax
 
-    from meshlm.data import cache_dir
+    from meshlm.data.cache.storage import cache_dir
     from meshlm.mesh.topologies import ignore_absent_tpu
 
     require_positive(simulate_devices=simulated)

@@ -19,7 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
-    from meshlm.evaluation import describe_metrics
+    from meshlm.evaluation.evaluator import describe_metrics
     from meshlm.research.scorers import train_scorers
 
     summaries = train_scorers(flags.run_without_weights(arguments), arguments.scorer_param)

@@ -18,7 +18,7 @@ from meshlm.cli import flags, process
 from meshlm.errors import UserError
 
 if TYPE_CHECKING:
-    from meshlm.research.sweep import SweepRun
+    from meshlm.research.sweep.sweeping import SweepRun
 
 _logger = logging.getLogger(__name__)
 
@@ -68,9 +68,9 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         raise UserError(f"Cannot read --launcher as a shell would: {error}.") from None
     same_devices = _leave_accelerators(arguments, here=not launcher)
 
-    from meshlm.research.sweep import Sweep, run_sweep
-    from meshlm.research.sweep_checks import Reach
-    from meshlm.research.sweep_grid import make_grid
+    from meshlm.research.sweep.checks import Reach
+    from meshlm.research.sweep.grid import make_grid
+    from meshlm.research.sweep.sweeping import Sweep, run_sweep
 
     passed_on = {name: getattr(arguments, name) for name in ("backend", "simulate_devices")}
     sweep = Sweep(

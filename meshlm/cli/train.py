@@ -22,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.config.fitting import train
-    from meshlm.evaluation import describe_metrics
+    from meshlm.evaluation.evaluator import describe_metrics
 
     folder = flags.model_folder(arguments)
     summary = train(

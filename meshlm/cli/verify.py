@@ -18,8 +18,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
-    from meshlm.research.verify import describe, verify
-    from meshlm.research.verify_shrinking import shrunken, subject_of
+    from meshlm.research.verify.shrinking import shrunken, subject_of
+    from meshlm.research.verify.verifying import describe, verify
 
     if not arguments.model_dir:
         arguments.gin_file = [*_missing_problem(arguments), *arguments.gin_file]

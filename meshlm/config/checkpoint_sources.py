@@ -12,8 +12,6 @@ from meshlm.pretrained import Pretrained, open_hugging_face, open_mesh_tensorflo
 from meshlm.pretrained.mesh_tensorflow import CONFIG_FILE
 from meshlm.pretrained.tensor_files import TensorFlowCheckpoint
 
-__all__ = ["from_pretrained", "open_checkpoint", "open_pretrained"]
-
 
 def open_checkpoint(source: str, vocabulary: str | Vocabulary | None = None) -> Checkpoint:
     """Opens a meshlm folder, a Hugging Face folder or name, or a Mesh TensorFlow folder.

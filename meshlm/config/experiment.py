@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from meshlm import data, decoding, evaluation, layers, models, objectives, optimizers, tasks, training
-from meshlm.config.registry import register
 from meshlm.config.scoring_models import Scorers
+from meshlm.config.strict.registry import register
 from meshlm.config.teachers import Teacher
 from meshlm.errors import UserError, require_positive
 from meshlm.mesh.topologies import tpu_mesh_shape

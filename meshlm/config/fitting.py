@@ -11,8 +11,8 @@ import numpy as np
 
 from meshlm.config.agreement import check_data_agrees, check_settings_agree
 from meshlm.config.assembly import Settings
-from meshlm.config.config import Config
 from meshlm.config.run import Run
+from meshlm.config.strict.config import Config
 from meshlm.data import Dataset
 from meshlm.errors import UserError
 from meshlm.layers import Weights, initial_weights

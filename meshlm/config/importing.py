@@ -10,14 +10,12 @@ from meshlm.config.assembly import Settings
 from meshlm.config.checkpoint_sources import from_pretrained, open_pretrained
 from meshlm.config.inheritance import model_folder_of
 from meshlm.config.run import Run
-from meshlm.config.statements import Statement
+from meshlm.config.strict.statements import Statement
 from meshlm.errors import UserError
 from meshlm.pretrained import Pretrained
 from meshlm.pretrained.staging import check_unused, new_folder
 from meshlm.training import Progress
 from meshlm.training.folder import ModelFolder
-
-__all__ = ["Imported", "import_model"]
 
 # Attention over a whole context of 8,192 tokens or more would not fit on most devices.
 _LONGEST_ROW = 2048

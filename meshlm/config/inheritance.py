@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from meshlm.config import assembly
-from meshlm.config.config import Config
 from meshlm.config.experiment import Experiment
-from meshlm.config.registry import configured
-from meshlm.config.statements import Kind, Statement
-from meshlm.config.values import Macro, map_leaves
+from meshlm.config.strict.config import Config
+from meshlm.config.strict.registry import configured
+from meshlm.config.strict.statements import Kind, Statement
+from meshlm.config.strict.values import Macro, map_leaves
 from meshlm.data import Problem, Vocabularies, Vocabulary
-from meshlm.data.locations import as_path
+from meshlm.data.reading.locations import as_path
 from meshlm.errors import UserError
 from meshlm.layers import Weights, weights_of
 from meshlm.mesh import Layout

@@ -5,11 +5,9 @@ from typing import Any
 
 from gin import config_parser
 
-from meshlm.config import gin_files, syntax
-from meshlm.config.values import Macro, map_leaves, scoped
+from meshlm.config.strict import gin_files, syntax
+from meshlm.config.strict.values import Macro, map_leaves, scoped
 from meshlm.errors import UserError
-
-__all__ = ["read_operative_config"]
 
 
 def read_operative_config(path: Path) -> dict[str, Any]:

@@ -12,18 +12,22 @@ import numpy as np
 from meshlm.config import assembly
 from meshlm.config.assembly import Settings
 from meshlm.config.checkpoint_sources import open_checkpoint
-from meshlm.config.config import Config
 from meshlm.config.experiment import Experiment
 from meshlm.config.inheritance import Checkpoint, from_model_folder, inherit, stated_vocabulary
-from meshlm.config.registry import configured
 from meshlm.config.scoring_models import Scorers
-from meshlm.config.statements import Kind, Statement
-from meshlm.data import Dataset, IdVocabulary, Team, Vocabularies
+from meshlm.config.strict.config import Config
+from meshlm.config.strict.registry import configured
+from meshlm.config.strict.statements import Kind, Statement
+from meshlm.data import Dataset, Vocabularies
+from meshlm.data.cache.corpora import Team
+from meshlm.data.vocabularies.vocabulary import IdVocabulary
 from meshlm.decoding import Predictor
 from meshlm.errors import UserError
-from meshlm.evaluation import Evaluator, Judge, TextEvaluation, TransferEvaluation
-from meshlm.evaluation.evaluator import OutputEvaluation
+from meshlm.evaluation import Evaluator
+from meshlm.evaluation.evaluator import OutputEvaluation, TextEvaluation
+from meshlm.evaluation.scorers import Judge
 from meshlm.evaluation.task_evaluation import TaskEvaluation
+from meshlm.evaluation.transfer import TransferEvaluation
 from meshlm.layers import Weights, weights_of
 from meshlm.mesh import Layout, Shape, make_layout, named
 from meshlm.models import Model

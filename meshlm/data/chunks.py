@@ -15,17 +15,17 @@ from fractions import Fraction
 
 import numpy as np
 
-from meshlm.data.corpora import Corpus, temporary_cache, whole_draw
+from meshlm.data.cache.corpora import Corpus, temporary_cache, whole_draw
+from meshlm.data.cache.storage import digest
+from meshlm.data.cache.tokens import TokenCache
 from meshlm.data.dataset import Dataset
 from meshlm.data.packing import Batch
 from meshlm.data.randomness import Permutation, random_key
 from meshlm.data.report import DataReport
 from meshlm.data.rows import Rows
-from meshlm.data.storage import digest
-from meshlm.data.token_cache import TokenCache
 from meshlm.errors import UserError, require_positive
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 _SAMPLE_EXAMPLES = 1000
 
@@ -38,7 +38,7 @@ class Streaming:
     """Tokenizes the training data a chunk at a time, as it is needed, and does not keep it.
 
     Attributes:
-      shards_per_chunk: the files in a chunk. Examples are shuffled within it.
+        shards_per_chunk: the files in a chunk. Examples are shuffled within it.
     """
 
     shards_per_chunk: int = 4
@@ -129,7 +129,7 @@ class StreamedDataset(ChunkedDataset):
         super().__init__(corpus, temporary_cache(corpus, [range(1)], name, limit=_SAMPLE_EXAMPLES), arrange)
         self.fingerprint = digest([self.fingerprint, list(corpus.sizes)])
         self._shuffle, self.chunks_in_pass = shuffle, -(-len(corpus.sizes) // streaming.shards_per_chunk)
-        logger.info(
+        _logger.info(
             "Streaming %s: %d shards in %d chunks. Each chunk counts as an epoch.",
             corpus.name,
             len(corpus.sizes),
@@ -154,5 +154,5 @@ class StreamedDataset(ChunkedDataset):
         groups, draw = [range(shard, shard + 1) for shard in shards], int(random_key("draw", seed, passes))
         chunk = self._arrange(temporary_cache(self._corpus, groups, name, seed=draw))
         for warning in chunk.warnings() if passes == 0 else ():
-            logger.warning("Chunk %d of %s", number + 1, warning)
+            _logger.warning("Chunk %d of %s", number + 1, warning)
         return chunk

@@ -7,12 +7,12 @@ from typing import Literal, cast
 import numpy as np
 
 from meshlm.data.batches import Batches, TrainingBatches
+from meshlm.data.cache.tokens import TokenCache
 from meshlm.data.packing import Batch
 from meshlm.data.randomness import random_key
 from meshlm.data.report import DataReport, FeatureReport, describe_feature, list_losses
 from meshlm.data.rows import WINDOW, PackedRows, PaddedRows, Rows, StreamRows
 from meshlm.data.segments import FullRowSegments, PlainSegments, Segments
-from meshlm.data.token_cache import TokenCache
 
 RowKind = Literal["packed", "padded", "stream"]
 
@@ -21,8 +21,8 @@ class Dataset:
     """One split of a problem. `Problem.dataset` makes it.
 
     Attributes:
-      fingerprint: a hash of the examples' tokens, however they were divided into files.
-      lengths: the row length of "targets", and of "inputs" if batches have them.
+        fingerprint: a hash of the examples' tokens, however they were divided into files.
+        lengths: the row length of "targets", and of "inputs" if batches have them.
     """
 
     def __init__(

@@ -15,6 +15,7 @@ import numpy as np
 
 from meshlm.data import ragged
 from meshlm.data.batches import Batches
+from meshlm.data.cache.storage import digest
 from meshlm.data.chunks import ChunkedDataset
 from meshlm.data.dataset import Dataset
 from meshlm.data.packing import Batch, Contents
@@ -23,10 +24,9 @@ from meshlm.data.randomness import Permutation, random_bits, random_key
 from meshlm.data.report import DataReport
 from meshlm.data.rows import PackedRows, PaddedRows, Rows
 from meshlm.data.segments import PlainSegments
-from meshlm.data.storage import digest
 from meshlm.errors import UserError, require_positive
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 # An epoch holds every chunk that it takes from, so with chunks it has at most this many segments.
 _MOST_SEGMENTS_WITH_CHUNKS = 1 << 18
@@ -37,8 +37,8 @@ class Mixing:
     """Makes each name in the list `train_file` a member of a mixture.
 
     Attributes:
-      weights: one for each member, or None for their numbers of examples.
-      temperature: shares go as the weights to the power of one over this. Higher is more even.
+        weights: one for each member, or None for their numbers of examples.
+        temperature: shares go as the weights to the power of one over this. Higher is more even.
     """
 
     weights: Sequence[float] | None = None
@@ -121,7 +121,7 @@ class MixedDataset(Dataset):
     """The training split of a mixture. An epoch has as many segments as the members have together.
 
     Attributes:
-      shares: each member's share of the segments.
+        shares: each member's share of the segments.
     """
 
     def __init__(self, members: Mapping[str, Dataset], mixing: Mixing, *, padded: bool):
@@ -139,7 +139,7 @@ class MixedDataset(Dataset):
             [[member.fingerprint, f"{float(self.shares[name]):.9g}"] for name, member in members.items()]
         )
         shares = ", ".join(f"{name} {100 * float(share):.3g}%" for name, share in self.shares.items())
-        logger.info("Shares of the mixture: %s.", shares)
+        _logger.info("Shares of the mixture: %s.", shares)
 
     def _training_rows(self, seed: int, epoch: int) -> Rows:
         stretches = [

@@ -22,9 +22,9 @@ class Contents:
     """The tokens of some segments.
 
     Attributes:
-      features: for each key, one run of tokens for each segment.
-      examples: [segments] the example that each comes from.
-      subsegments: [segments] if not None, each has this many runs of targets rather than one.
+        features: for each key, one run of tokens for each segment.
+        examples: [segments] the example that each comes from.
+        subsegments: [segments] if not None, each has this many runs of targets rather than one.
     """
 
     features: dict[str, Ragged]
@@ -36,9 +36,9 @@ def pack_in_order(sizes: np.ndarray, limits: np.ndarray, stops: np.ndarray | Non
     """Returns how many segments each row takes if a new row starts whenever any key would overflow.
 
     Args:
-      sizes: [keys, segments], none above its limit.
-      limits: [keys] the row lengths.
-      stops: [segments] if given, a row that starts at segment `i` ends before `stops[i]`.
+        sizes: [keys, segments], none above its limit.
+        limits: [keys] the row lengths.
+        stops: [segments] if given, a row that starts at segment `i` ends before `stops[i]`.
     """
     reaches = [
         np.searchsorted(ends, ends - size + limit, side="right")
@@ -127,9 +127,9 @@ def pack(examples: Iterable[Mapping[str, Sequence]], lengths: int | Mapping[str,
     """Packs examples of token ids, in order, into one batch of as many rows as they need.
 
     Args:
-      examples: the ids of each key, with any EOS already there. `targets` can be a list of lists, which
-        become subsegments. A feature longer than its row is an error: `encode_example` truncates.
-      lengths: the row length of each key to keep, or one length for all keys.
+        examples: the ids of each key, with any EOS already there. `targets` can be a list of lists, which
+            become subsegments. A feature longer than its row is an error: `encode_example` truncates.
+        lengths: the row length of each key to keep, or one length for all keys.
 
     >>> pack([{"targets": [5, 6, 1]}, {"targets": [7, 1]}], 6)["targets_segmentation"].tolist()
     [[1, 1, 1, 2, 2, 0]]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from meshlm.data.batches import TrainingBatches
+from meshlm.data.cache.tokens import CachedFeature, TokenCache
 from meshlm.data.dataset import Dataset
 from meshlm.data.packing import Batch
 from meshlm.data.report import DataReport
 from meshlm.data.rows import read_stream
-from meshlm.data.token_cache import CachedFeature, TokenCache
 from meshlm.errors import UserError, require_positive
 
 _logger = logging.getLogger(__name__)

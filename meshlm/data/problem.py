@@ -9,28 +9,28 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from meshlm.data.attributes import Attributes
+from meshlm.data.cache.corpora import Corpus, Team, TextCorpus, build_share, open_caches
+from meshlm.data.cache.tokens import TokenCache
 from meshlm.data.chunks import RedrawnDataset, StreamedDataset, Streaming
-from meshlm.data.corpora import Corpus, Team, TextCorpus, build_share, open_caches
 from meshlm.data.dataset import Dataset, RowKind
-from meshlm.data.labelled import find_attributes
 from meshlm.data.mixtures import MixedDataset, Mixing
 from meshlm.data.noise import Noise
 from meshlm.data.parallel_streams import ParallelDataset, ParallelStreams
 from meshlm.data.problem_checks import check_problem
-from meshlm.data.recipes import VocabularyRecipe
-from meshlm.data.saved_vocabularies import Vocabularies, load_vocabulary
+from meshlm.data.reading.labelled import find_attributes
+from meshlm.data.reading.sources import Example, Source, TextFiles
+from meshlm.data.reading.split_files import SplitFiles
+from meshlm.data.reading.splits import Holdout, ShardedSource, Split, settings_key
 from meshlm.data.segments import NoisedSegments, PairedSegments, Segments, TextSegments
-from meshlm.data.sources import Example, Source, TextFiles
-from meshlm.data.split_files import SplitFiles
-from meshlm.data.splits import Holdout, ShardedSource, Split, settings_key
 from meshlm.data.task_source import Member, OpenTask, TaskSource
-from meshlm.data.token_cache import TokenCache
-from meshlm.data.transfer_dataset import TransferDataset
-from meshlm.data.vocabularies import Vocabulary
+from meshlm.data.transfer.attributes import Attributes
+from meshlm.data.transfer.dataset import TransferDataset
+from meshlm.data.vocabularies.recipes import VocabularyRecipe
+from meshlm.data.vocabularies.saved import Vocabularies, load_vocabulary
+from meshlm.data.vocabularies.vocabulary import Vocabulary
 from meshlm.errors import UserError, suggestion
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "validation", "test")
 _ALONE = Team()
@@ -41,24 +41,24 @@ class Problem:
     """Everything that decides the batches, but for their size and the seed.
 
     Attributes:
-      source: the files' format, a TFDS data set or a seqio Task.
-      vocabulary: how to make the vocabulary, or None when a checkpoint or a Task brings it.
-      input_vocabulary: a separate one for the inputs, or None to share.
-      train_file, validation_file, test_file: a name or glob, or a list of them.
-      data_dir: the folder that relative names are in.
-      folder: the data set's usual subfolder of `data_dir`, used if it is there.
-      stand_ins: for a file's name, another to read if that one is not there.
-      holdout: the share of training examples to validate on when there is no `validation_file`.
-      sequence_length: the targets' row length.
-      input_length: the inputs' row length, or None for the same.
-      rows: "packed" (several examples a row), "padded" (one) or "stream" (continuous text).
-      task_prefix: text to put before every input.
-      noise: makes inputs and targets out of plain text.
-      attributes: the settings for a source of labelled sentences.
-      shuffle: whether training visits the examples in a new random order each epoch.
-      mixing: makes a mixture of the names in `train_file`.
-      streaming: reads the training data as a stream, in place of caching it.
-      parallel_streams: gives each row of a batch its own part of continuous training text.
+        source: the files' format, a TFDS data set or a seqio Task.
+        vocabulary: how to make the vocabulary, or None when a checkpoint or a Task brings it.
+        input_vocabulary: a separate one for the inputs, or None to share.
+        train_file, validation_file, test_file: a name or glob, or a list of them.
+        data_dir: the folder that relative names are in.
+        folder: the data set's usual subfolder of `data_dir`, used if it is there.
+        stand_ins: for a file's name, another to read if that one is not there.
+        holdout: the share of training examples to validate on when there is no `validation_file`.
+        sequence_length: the targets' row length.
+        input_length: the inputs' row length, or None for the same.
+        rows: "packed" (several examples a row), "padded" (one) or "stream" (continuous text).
+        task_prefix: text to put before every input.
+        noise: makes inputs and targets out of plain text.
+        attributes: the settings for a source of labelled sentences.
+        shuffle: whether training visits the examples in a new random order each epoch.
+        mixing: makes a mixture of the names in `train_file`.
+        streaming: reads the training data as a stream, in place of caching it.
+        parallel_streams: gives each row of a batch its own part of continuous training text.
     """
 
     source: Source | ShardedSource | TaskSource = dataclasses.field(default_factory=TextFiles)
@@ -175,7 +175,7 @@ class Problem:
         train = self._vocabulary_split()
 
         def learn(folder: Path) -> None:
-            logger.info("Learning a %s vocabulary from %s.", type(recipe).__name__, train.describe())
+            _logger.info("Learning a %s vocabulary from %s.", type(recipe).__name__, train.describe())
             recipe.build(texts()).save(folder)
 
         options = [settings_key(recipe), keys, self.task_prefix, *codes]
@@ -210,7 +210,7 @@ class Problem:
         _check_repeatable(corpus, team)
         [cache] = open_caches([corpus], team)
         if self.holds_out and split == "validation":
-            logger.info(
+            _logger.info(
                 "There is no validation_file, so %s training examples (%g%%) are held out for validation.",
                 f"{cache.num_examples:,}",
                 100 * self.holdout,
@@ -324,4 +324,4 @@ def _check_repeatable(corpus: Corpus, team: Team) -> None:
     cause = f"One seed gives different examples each time for {corpus.name}"
     if team.count > 1:
         raise UserError(f"{cause}, so the hosts would not agree on the batches. {fix}")
-    logger.warning("%s, so this run cannot be repeated or resumed exactly. %s", cause, fix)
+    _logger.warning("%s, so this run cannot be repeated or resumed exactly. %s", cause, fix)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import typing
 
 from meshlm.data.dataset import RowKind
-from meshlm.data.splits import ShardedSource, is_labelled
+from meshlm.data.reading.splits import ShardedSource, is_labelled
 from meshlm.data.task_source import TaskSource
 from meshlm.errors import UserError, require_positive, suggestion
 

@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 
-from meshlm.data.token_cache import CachedFeature, TokenCache
+from meshlm.data.cache.tokens import CachedFeature, TokenCache
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -13,11 +13,11 @@ class FeatureReport:
     """The inputs or the targets. Tokens and lengths include EOS, and come before truncation and noise.
 
     Attributes:
-      length_percentiles: under the keys "min", "p50", "p90", "p99" and "max".
-      empty_examples: texts with no token but EOS.
-      unknown_tokens: text that the vocabulary cannot write.
-      literal_unknown_tokens: `<unk>` written in the text itself. These are not in `unknown_tokens`.
-      commonest_unknown: up to ten unknown strings, with their counts.
+        length_percentiles: under the keys "min", "p50", "p90", "p99" and "max".
+        empty_examples: texts with no token but EOS.
+        unknown_tokens: text that the vocabulary cannot write.
+        literal_unknown_tokens: `<unk>` written in the text itself. These are not in `unknown_tokens`.
+        commonest_unknown: up to ten unknown strings, with their counts.
     """
 
     tokens: int
@@ -36,12 +36,12 @@ class DataReport:
     """A split.
 
     Attributes:
-      features: the text as it was read. With noise that is only "targets".
-      rows: rows in an epoch. For shuffled packing this is epoch 0 of seed 0; others differ slightly.
-      fill: for each key of a batch, the share of its positions that are not padding.
-      attributes: the examples of each attribute, if they are labelled.
-      scope: what the figures cover, if that is not simply the whole split.
-      members, shares: for a mixture, the report on each member and its share of the examples.
+        features: the text as it was read. With noise that is only "targets".
+        rows: rows in an epoch. For shuffled packing this is epoch 0 of seed 0; others differ slightly.
+        fill: for each key of a batch, the share of its positions that are not padding.
+        attributes: the examples of each attribute, if they are labelled.
+        scope: what the figures cover, if that is not simply the whole split.
+        members, shares: for a mixture, the report on each member and its share of the examples.
     """
 
     split: str

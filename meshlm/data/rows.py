@@ -7,11 +7,11 @@ from typing import Protocol
 import numpy as np
 
 from meshlm.data import ragged
+from meshlm.data.cache.tokens import CachedFeature
 from meshlm.data.packing import Batch, fill_rows, pack_in_order, pack_tightly, place
 from meshlm.data.ragged import Ragged
 from meshlm.data.randomness import Permutation, random_key
 from meshlm.data.segments import Segments
-from meshlm.data.token_cache import CachedFeature
 
 # Segments are packed this many at a time. Changing it changes the batches of a resumed run.
 WINDOW = 1 << 16

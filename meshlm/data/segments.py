@@ -6,11 +6,11 @@ from typing import Protocol
 import numpy as np
 
 from meshlm.data import ragged
+from meshlm.data.cache.tokens import CachedFeature, TokenCache
 from meshlm.data.noise import Noise, Room
 from meshlm.data.packing import Contents, pack_in_order
 from meshlm.data.randomness import random_bits
-from meshlm.data.token_cache import CachedFeature, TokenCache
-from meshlm.data.vocabularies import Vocabulary
+from meshlm.data.vocabularies.vocabulary import Vocabulary
 from meshlm.errors import UserError
 
 NoiseKey = np.uint64 | np.ndarray

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Protocol, runtime_checkable
 
-from meshlm.data.corpora import Corpus
-from meshlm.data.saved_vocabularies import Vocabularies
-from meshlm.data.sources import Example
+from meshlm.data.cache.corpora import Corpus
+from meshlm.data.reading.sources import Example
+from meshlm.data.vocabularies.saved import Vocabularies
 
 
 @dataclasses.dataclass(frozen=True)

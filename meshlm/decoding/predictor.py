@@ -8,8 +8,9 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from meshlm.data import Problem, Vocabularies, Vocabulary, encode_example
-from meshlm.data.labelled import attribute_number
+from meshlm.data import Problem, Vocabularies, Vocabulary
+from meshlm.data.reading.labelled import attribute_number
+from meshlm.data.vocabularies.vocabulary import encode_example
 from meshlm.decoding.decoder import Decoder, Request
 from meshlm.decoding.options import Decoding
 from meshlm.errors import UserError

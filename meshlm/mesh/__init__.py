@@ -1,6 +1,7 @@
 """Named tensors, and the layouts that place them on a mesh of devices."""
 
 from meshlm.mesh.contraction import einsum
+from meshlm.mesh.hosts import fetch, is_chief
 from meshlm.mesh.layout import Layout, bytes_per_device, constrain, make_layout, unsplit
 from meshlm.mesh.operations import arange, concatenate, full, softmax, take, unstack, where
 from meshlm.mesh.shapes import Dimension, Shape
@@ -16,7 +17,9 @@ __all__ = [
     "concatenate",
     "constrain",
     "einsum",
+    "fetch",
     "full",
+    "is_chief",
     "is_named",
     "lift",
     "make_layout",

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-__all__ = ["CHIPS", "Chip", "peak_flops"]
-
 _GIB = 2**30
 
 

@@ -14,8 +14,6 @@ from jax.experimental import multihost_utils
 
 from meshlm.errors import UserError
 
-__all__ = ["fetch", "is_chief"]
-
 _T = TypeVar("_T")
 # One host may tokenize for hours while the others wait. A dead one is found by its heartbeat instead.
 _PATIENCE_MILLISECONDS = 7 * 24 * 3600 * 1000

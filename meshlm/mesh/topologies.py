@@ -16,8 +16,6 @@ from meshlm.errors import UserError, require_positive
 from meshlm.mesh.chips import CHIPS, Chip
 from meshlm.mesh.shapes import Shape
 
-__all__ = ["Topology", "arrange", "ignore_absent_tpu", "parse_topology", "slices_along", "tpu_mesh_shape"]
-
 _NUMBER = r"[1-9]\d*"
 _BOUNDS = rf"{_NUMBER}(?:x{_NUMBER}){{1,2}}"
 _TOPOLOGY = re.compile(rf"(?:({_NUMBER})x)?(v\w+)(?::({_BOUNDS})|-({_NUMBER}))")

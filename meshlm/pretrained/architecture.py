@@ -6,8 +6,6 @@ from typing import Literal
 from meshlm.data import Vocabulary
 from meshlm.pretrained.weight_map import StoredWeights
 
-__all__ = ["Architecture", "Learned", "Pretrained", "Relative", "Rotary", "Stack"]
-
 
 @dataclasses.dataclass(frozen=True)
 class Learned:

@@ -21,8 +21,6 @@ from meshlm.pretrained.tensor_files import write_json, write_safetensors
 from meshlm.pretrained.tokenizer_export import as_tokenizer
 from meshlm.pretrained.weight_map import Entry, stored_tensors
 
-__all__ = ["Export"]
-
 # Differences that go into the weights or the tokenizer.
 _ABSORBED = frozenset({"scaling", "scale_scores", "start_id"})
 _GIN_NAMES = {

@@ -9,8 +9,6 @@ from meshlm.pretrained.architecture import Architecture, Stack
 from meshlm.pretrained.options import Options
 from meshlm.pretrained.weight_map import Entry
 
-__all__ = ["ACTIVATIONS", "HEAD", "Family", "activation_name"]
-
 HEAD = Entry("embedding/output/kernel", "lm_head.weight", "vocab d_model")
 
 ACTIVATIONS = {

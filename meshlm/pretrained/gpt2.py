@@ -9,8 +9,6 @@ from meshlm.pretrained.family import ACTIVATIONS, HEAD, Family, activation_name
 from meshlm.pretrained.options import Options
 from meshlm.pretrained.weight_map import Entry, attention, block, feed_forward
 
-__all__ = ["GPT2"]
-
 
 def _read(options: Options) -> tuple[Architecture, int]:
     options.require({"add_cross_attention": False, "scale_attn_by_inverse_layer_idx": False})

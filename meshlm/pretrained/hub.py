@@ -5,8 +5,6 @@ from pathlib import Path
 
 from meshlm.errors import UserError
 
-__all__ = ["download"]
-
 
 def download(name: str, patterns: Sequence[str]) -> Path:
     """The folder in the hub's cache that holds the matching files. If the hub is down, the cache serves."""

@@ -19,8 +19,6 @@ from meshlm.pretrained.tensor_files import Safetensors, read_json
 from meshlm.pretrained.vocabulary_files import TOKENIZER_FILES, chosen_vocabulary, hugging_face_vocabulary
 from meshlm.pretrained.weight_map import StoredWeights, Tensors
 
-__all__ = ["open_hugging_face"]
-
 _FAMILIES = {"t5": T5, "gpt2": GPT2, "llama": LLAMA, "mistral": LLAMA}
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 _ROWS_COMPARED_AT_ONCE = 4096

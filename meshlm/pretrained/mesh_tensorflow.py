@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from meshlm.data import IdVocabulary, Vocabulary
+from meshlm.data import Vocabulary
+from meshlm.data.vocabularies.vocabulary import IdVocabulary
 from meshlm.errors import UserError
 from meshlm.pretrained.architecture import Architecture, Learned, Pretrained, Relative, Stack
 from meshlm.pretrained.options import Options
 from meshlm.pretrained.vocabulary_files import T5_SENTINELS, chosen_vocabulary
 from meshlm.pretrained.weight_map import Entry, StoredWeights, Tensors, attention, block, feed_forward
-
-__all__ = ["CONFIG_FILE", "open_mesh_tensorflow"]
 
 CONFIG_FILE = "operative_config.gin"
 

@@ -6,8 +6,6 @@ from typing import Any, NoReturn, TypeVar
 
 from meshlm.errors import UserError
 
-__all__ = ["Options"]
-
 _T = TypeVar("_T")
 
 

@@ -9,8 +9,6 @@ from pathlib import Path
 
 from meshlm.errors import UserError
 
-__all__ = ["check_unused", "new_folder"]
-
 
 def check_unused(path: Path, flag: str) -> None:
     # As a Path, a bucket's address has lost a slash, and names a local folder that ends in a colon.

@@ -9,8 +9,6 @@ from meshlm.models import Bitransformer, Model, Unitransformer
 from meshlm.pretrained.architecture import Architecture, Learned, Relative, Rotary, Stack
 from meshlm.pretrained.family import ACTIVATIONS
 
-__all__ = ["architecture_of"]
-
 _POSITIONS: dict[type, Any] = {
     layers.LearnedPositions: Learned,
     layers.RelativePositions: Relative,

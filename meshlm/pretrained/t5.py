@@ -10,8 +10,6 @@ from meshlm.pretrained.family import ACTIVATIONS, HEAD, Family, activation_name
 from meshlm.pretrained.options import Options
 from meshlm.pretrained.weight_map import Entry, attention, block, feed_forward
 
-__all__ = ["T5"]
-
 
 def _read(options: Options) -> tuple[Architecture, int]:
     options.require({"is_encoder_decoder": True, "is_decoder": False})

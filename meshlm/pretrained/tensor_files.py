@@ -12,8 +12,6 @@ import safetensors.numpy
 
 from meshlm.errors import UserError
 
-__all__ = ["Safetensors", "TensorFlowCheckpoint", "read_json", "write_json", "write_safetensors"]
-
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 # NumPy knows bfloat16 once JAX is imported.
 _FLOATS = ("F64", "F32", "F16", "BF16")

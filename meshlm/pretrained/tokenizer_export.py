@@ -5,17 +5,10 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from meshlm.data import (
-    ByteVocabulary,
-    IdVocabulary,
-    SentencePieceVocabulary,
-    TokenizersVocabulary,
-    Vocabulary,
-    WordVocabulary,
-)
+from meshlm.data import Vocabulary
+from meshlm.data.vocabularies.subwords import SentencePieceVocabulary, TokenizersVocabulary
+from meshlm.data.vocabularies.vocabulary import ByteVocabulary, IdVocabulary, WordVocabulary
 from meshlm.errors import UserError
-
-__all__ = ["as_tokenizer"]
 
 _SPACE_MARK = "\u2581"
 _PADDING, _END = "<pad>", "</s>"

@@ -8,11 +8,11 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Tokenizer
 
-from meshlm.data import IdVocabulary, SentencePieceVocabulary, TokenizersVocabulary, Vocabulary
+from meshlm.data import Vocabulary
+from meshlm.data.vocabularies.subwords import SentencePieceVocabulary, TokenizersVocabulary
+from meshlm.data.vocabularies.vocabulary import IdVocabulary
 from meshlm.errors import UserError
 from meshlm.pretrained.tensor_files import read_json
-
-__all__ = ["T5_SENTINELS", "TOKENIZER_FILES", "chosen_vocabulary", "hugging_face_vocabulary"]
 
 T5_SENTINELS = 100
 TOKENIZER_FILES = (

@@ -14,8 +14,6 @@ from meshlm.errors import UserError
 from meshlm.layers import Weights
 from meshlm.mesh import NamedTensor, Shape
 
-__all__ = ["Entry", "StoredWeights", "Tensors", "attention", "block", "feed_forward", "stored_tensors"]
-
 _MOST_FAULTS_SHOWN = 20
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from meshlm.data.storage import digest
+from meshlm.data.cache.storage import digest
 from meshlm.tasks import libraries
 
 _RANDOM = re.compile(r"Random|Shuffle|Multinomial|TruncatedNormal|Sampl(e|ing)")

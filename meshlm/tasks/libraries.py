@@ -4,7 +4,7 @@ import functools
 import logging
 from typing import Any
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -16,7 +16,7 @@ def tensorflow() -> Any:
         for kind in ("GPU", "TPU"):
             tf.config.set_visible_devices([], kind)
     except RuntimeError:
-        logger.warning(
+        _logger.warning(
             "TensorFlow ran an operation while your modules were imported, so it may hold accelerator "
             "memory. Begin them with tf.config.set_visible_devices([], 'GPU')."
         )

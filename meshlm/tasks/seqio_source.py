@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from meshlm.data import Example, Vocabularies, Vocabulary
-from meshlm.data.corpora import Corpus
+from meshlm.data.cache.corpora import Corpus
 from meshlm.data.task_source import Member
 from meshlm.errors import UserError, suggestion
 from meshlm.tasks import libraries
 from meshlm.tasks.task_corpus import JoinedCorpus, TaskCorpus, TaskSplit, check_prepared
 from meshlm.tasks.task_vocabularies import BorrowedVocabulary, check_same_ids, converted
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,10 +25,10 @@ class SeqioTask:
     """Takes its ids, vocabulary, rates and metrics from seqio. `data_dir`, if set, is TFDS's folder.
 
     Attributes:
-      name: of a Task or Mixture that an imported module has registered.
-      paired: whether it has "inputs" besides "targets". A run from gin files reads this from the Task.
-      train_split, validation_split, test_split: the Task's names for them, or None to use none.
-      redraw: whether training data is preprocessed again for each epoch. None does so for a random Task.
+        name: of a Task or Mixture that an imported module has registered.
+        paired: whether it has "inputs" besides "targets". A run from gin files reads this from the Task.
+        train_split, validation_split, test_split: the Task's names for them, or None to use none.
+        redraw: whether training data is preprocessed again for each epoch. None does so for a random Task.
     """
 
     name: str | None = None
@@ -171,7 +171,7 @@ class Tasks:
             return {self._whole.name: 1.0}
         usual = inspect.signature(libraries.seqio().Mixture).parameters["sample_fn"].default
         if self._whole._sample_fn is not usual:
-            logger.warning(
+            _logger.warning(
                 "The sample_fn of %r is not used: its Tasks are mixed at their rates.", self._whole.name
             )
         for data in self.splits("train"):
@@ -190,7 +190,7 @@ class Tasks:
             if rate:
                 rates[task.name] = rate
             else:
-                logger.info("The Task %r has a rate of 0, and is not trained on.", task.name)
+                _logger.info("The Task %r has a rate of 0, and is not trained on.", task.name)
         if not rates:
             raise UserError(f"Every rate in the Mixture {self._whole.name!r} is 0. Raise one.")
         return rates

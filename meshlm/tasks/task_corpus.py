@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from meshlm.data import Vocabulary, corpora
-from meshlm.data.corpora import Corpus
-from meshlm.data.locations import file_size, is_file
+from meshlm.data import Vocabulary
+from meshlm.data.cache import corpora
+from meshlm.data.cache.corpora import Corpus
+from meshlm.data.cache.storage import file_digest
+from meshlm.data.cache.writer import TokenWriter
 from meshlm.data.ragged import Ragged
 from meshlm.data.randomness import random_key
-from meshlm.data.storage import file_digest
-from meshlm.data.token_writer import TokenWriter
+from meshlm.data.reading.locations import file_size, is_file
 from meshlm.errors import UserError
 from meshlm.tasks import libraries
 from meshlm.tasks.graphs import PipelineGraph
 from meshlm.tasks.tfds_source import not_prepared
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 # seqio's Evaluator draws with this.
 _FIXED_SEED = 42
@@ -73,7 +74,7 @@ class TaskSplit:
         if unused := [
             key for key in self.task.output_features if key in dataset.element_spec.keys() - self.lengths
         ]:
-            logger.warning("The model is not given these features of %s: %s.", self.name, ", ".join(unused))
+            _logger.warning("The model is not given these features of %s: %s.", self.name, ", ".join(unused))
         graph = PipelineGraph(dataset)
         if graph.stateful_random:
             tf.config.experimental.enable_op_determinism()  # Such maps then take one example at a time.
@@ -163,21 +164,21 @@ class TaskCorpus(Corpus):
         graph = data.graph
         self.cacheable = data.files is not None and not graph.opaque
         if not self.cacheable:
-            logger.info("Changes to %s cannot be detected, so it is tokenized at each start.", self.name)
+            _logger.info("Changes to %s cannot be detected, so it is tokenized at each start.", self.name)
         # Randomness in Python shows only in the examples.
         self.repeatable = not graph.opaque or self._first_examples() == self._first_examples()
         is_random = graph.random or not self.repeatable
         self.random = is_random if redraw is None else redraw
         if data.training and graph.opaque and redraw is None and not is_random:
-            logger.info(
+            _logger.info(
                 "The Task %r runs code that meshlm cannot see into, and its first examples are not random. "
                 "If later ones are, set SeqioTask.redraw = True.",
                 data.task.name,
             )
         elif data.training and self.random:
-            logger.info("The Task %r is preprocessed again for each epoch, with a new seed.", data.task.name)
+            _logger.info("The Task %r is preprocessed again for each epoch, with a new seed.", data.task.name)
         elif data.training and is_random:
-            logger.warning(
+            _logger.warning(
                 "The Task %r is random, and with SeqioTask.redraw = False every epoch has the same draw.",
                 data.task.name,
             )

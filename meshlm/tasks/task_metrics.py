@@ -10,14 +10,14 @@ from meshlm.errors import UserError
 from meshlm.tasks import libraries
 from meshlm.tasks.task_corpus import TaskSplit
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 
 class TaskMetrics:
     """Holds a split's `examples`, and scores a model's outputs for them.
 
     Attributes:
-      needs_predictions, needs_scores: whether a metric takes decoded ids, or the targets' log-probabilities.
+        needs_predictions, needs_scores: whether a metric takes decoded ids, or the targets' scores.
     """
 
     def __init__(self, data: TaskSplit):
@@ -75,5 +75,5 @@ class TaskMetrics:
                 plain[name] = float(value)
             elif name not in self._left_out:
                 self._left_out.add(name)
-                logger.warning("The metric %r is neither a number nor text, and is left out.", name)
+                _logger.warning("The metric %r is neither a number nor text, and is left out.", name)
         return plain

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from meshlm.data import IdVocabulary, SentencePieceVocabulary, Vocabulary
-from meshlm.data.vocabularies import SeqioByteVocabulary
+from meshlm.data import Vocabulary
+from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
+from meshlm.data.vocabularies.vocabulary import IdVocabulary, SeqioByteVocabulary
 from meshlm.errors import UserError
 from meshlm.tasks import libraries
 

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from meshlm.data.locations import file_size
-from meshlm.data.sources import Example
-from meshlm.data.storage import file_digest
+from meshlm.data.cache.storage import file_digest
+from meshlm.data.reading.locations import file_size
+from meshlm.data.reading.sources import Example
 from meshlm.errors import UserError, suggestion
 from meshlm.tasks import libraries
 
@@ -21,10 +21,10 @@ class Tfds:
     """Reads fields of a data set in `data_dir`, or else in TFDS's own folder. It never downloads one.
 
     Attributes:
-      name: as TFDS writes it: "name", "name/config" or "name/config:1.0.0".
-      input_field: the input's field, or None for plain text. A nested one is written "outer/inner".
-      target_field: the target's field. Each holds one text, or a class label, which is read as its name.
-      train_split, validation_split, test_split: a split or a slice such as "train[:90%]", or None.
+        name: as TFDS writes it: "name", "name/config" or "name/config:1.0.0".
+        input_field: the input's field, or None for plain text. A nested one is written "outer/inner".
+        target_field: the target's field. Each holds one text, or a class label, which is read as its name.
+        train_split, validation_split, test_split: a split or a slice such as "train[:90%]", or None.
     """
 
     name: str

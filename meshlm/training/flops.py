@@ -17,8 +17,6 @@ from meshlm.layers.attention import CAUSAL_SCOPE
 from meshlm.layers.experts import OVERFLOW_SCOPE
 from meshlm.training.step import TrainStep
 
-__all__ = ["CONVENTION", "model_flops", "step_flops"]
-
 CONVENTION = (
     "2 for each multiply-add of a matrix product, forward and backward, padding included. A decoder's "
     "self-attention is halved, window or not, rematerialization and the overflow of experts are left out, "

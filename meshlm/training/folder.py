@@ -11,7 +11,7 @@ import jax
 from etils import epath
 
 from meshlm.data import Vocabularies
-from meshlm.data.locations import as_path
+from meshlm.data.reading.locations import as_path
 from meshlm.errors import UserError
 from meshlm.evaluation import Results
 from meshlm.mesh.hosts import from_every_host, on_chief

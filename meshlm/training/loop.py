@@ -11,9 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshlm.data import TrainingBatches, prefetch
+from meshlm.data import prefetch
+from meshlm.data.batches import TrainingBatches
 from meshlm.errors import UserError
-from meshlm.evaluation import Evaluator, Results, Tally
+from meshlm.evaluation import Evaluator, Results
+from meshlm.evaluation.evaluator import Tally
 from meshlm.features import Features
 from meshlm.layers import Weights
 from meshlm.mesh.chips import peak_flops

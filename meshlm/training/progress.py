@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from meshlm.errors import UserError, require_positive
-from meshlm.evaluation import perplexity
+from meshlm.evaluation.metrics import perplexity
 from meshlm.objectives import Outcome
 from meshlm.training.step import Update
 

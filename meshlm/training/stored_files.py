@@ -15,7 +15,7 @@ from typing import TextIO
 import filelock
 from etils import epath
 
-from meshlm.data.locations import is_url
+from meshlm.data.reading.locations import is_url
 from meshlm.errors import UserError
 
 _logger = logging.getLogger(__name__)

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from meshlm.data import IdVocabulary, Vocabularies
+from meshlm.data import Vocabularies
+from meshlm.data.vocabularies.vocabulary import IdVocabulary
 from meshlm.evaluation import Results
-from meshlm.research.compare import compare
-from meshlm.research.compare_plot import curve_of
-from meshlm.research.sweep_record import SweepRecord
+from meshlm.research.compare.comparison import compare
+from meshlm.research.compare.plot import curve_of
+from meshlm.research.sweep.record import SweepRecord
 from meshlm.training.folder import ModelFolder
 
 TOKENS = np.array([3, 10, 5, 2, 8, 4])

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from meshlm.cli import verify
-from meshlm.research.verify_checks import CHECKS
+from meshlm.research.verify.checks import CHECKS
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from meshlm.config.assembly import Settings, assemble
-from meshlm.config.config import Config
-from meshlm.research.verify_shrinking import shrunken
+from meshlm.config.strict.config import Config
+from meshlm.research.verify.shrinking import shrunken
 
 
 def distinct_model_files():

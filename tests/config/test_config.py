@@ -4,8 +4,8 @@ import traceback
 import gin
 import pytest
 
-from meshlm.config.config import Value
-from meshlm.config.registry import configured
+from meshlm.config.strict.config import Value
+from meshlm.config.strict.registry import configured
 from meshlm.errors import UserError
 from tests.config.toys import Mixer, Oven, bake, make_config
 

@@ -15,10 +15,10 @@ from meshlm.data import (
     SentenceNoise,
     Vocabularies,
     Words,
-    WordVocabulary,
 )
 from meshlm.data.ragged import Ragged
 from meshlm.data.randomness import random_bits, random_key
+from meshlm.data.vocabularies.vocabulary import WordVocabulary
 from meshlm.errors import UserError
 
 CLEAN = "it was good\tpositive\nit was bad\tnegative\nvery good\tpositive\nso bad\tnegative\n"

@@ -7,18 +7,9 @@ import time
 
 import pytest
 
-from meshlm.data import (
-    Bytes,
-    Example,
-    Ids,
-    Problem,
-    TextFiles,
-    TsvFiles,
-    Words,
-    read_lines,
-    storage,
-    token_cache,
-)
+from meshlm.data import Bytes, Example, Ids, Problem, TextFiles, TsvFiles, Words, read_lines
+from meshlm.data.cache import storage
+from meshlm.data.cache import tokens as token_cache
 from meshlm.errors import UserError
 from tests.data.unpacking import ids, joined, unpack
 

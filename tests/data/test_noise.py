@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from meshlm.data import Bytes, ByteVocabulary, PrefixSplit, SpanCorruption
+from meshlm.data import Bytes, PrefixSplit, SpanCorruption
+from meshlm.data.vocabularies.vocabulary import ByteVocabulary
 from meshlm.errors import UserError
 from tests.data.unpacking import joined, unpack
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from meshlm.data import ByteVocabulary, Ids, JsonLinesFiles, TsvFiles, encode_example, pack, rows
+from meshlm.data import Ids, JsonLinesFiles, TsvFiles, pack, rows
+from meshlm.data.vocabularies.vocabulary import ByteVocabulary, encode_example
 from meshlm.errors import UserError
 from tests.data.unpacking import ids, joined, unpack
 

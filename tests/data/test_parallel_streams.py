@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from meshlm.data import ParallelStreams, RankedWords, load_vocabulary
+from meshlm.data import ParallelStreams, RankedWords
+from meshlm.data.vocabularies.saved import load_vocabulary
 from meshlm.errors import UserError
 
 IN_ORDER = {"rows": "stream", "shuffle": False}

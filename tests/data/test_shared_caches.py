@@ -18,13 +18,12 @@ from meshlm.data import (
     ParallelFiles,
     Problem,
     SentencePiece,
-    Team,
     Vocabularies,
     Words,
-    corpora,
     python_documentation,
-    storage,
 )
+from meshlm.data.cache import corpora, storage
+from meshlm.data.cache.corpora import Team
 from meshlm.errors import UserError
 from tests.data.unpacking import joined
 
@@ -158,7 +157,9 @@ def test_an_entry_that_was_cut_short_in_the_store_is_built_again(problem, host, 
 
 BUILDER = """
 import logging, pathlib, sys, time
-from meshlm.data import Ids, Problem, Team, TextFiles, corpora
+from meshlm.data import Ids, Problem, TextFiles
+from meshlm.data.cache import corpora
+from meshlm.data.cache.corpora import Team
 
 class Meeting(TextFiles):
     def read(self, path):

@@ -4,16 +4,8 @@ import random
 
 import pytest
 
-from meshlm.data import (
-    Example,
-    JsonLinesFiles,
-    ParallelFiles,
-    Problem,
-    TextFiles,
-    TsvFiles,
-    files,
-    read_lines,
-)
+from meshlm.data import Example, JsonLinesFiles, ParallelFiles, Problem, TextFiles, TsvFiles, read_lines
+from meshlm.data.reading import lines as files
 from meshlm.errors import UserError
 
 PAIRS = [Example('"a', ('b" é',)), Example("c\u2028\x0c\x85d", ("e",))]

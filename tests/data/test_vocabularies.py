@@ -9,22 +9,19 @@ import sentencepiece
 import tokenizers
 
 from meshlm.data import (
-    ByteVocabulary,
-    IdVocabulary,
     Problem,
     SentencePiece,
-    SentencePieceVocabulary,
     TextFiles,
-    TokenizersVocabulary,
     Vocabularies,
     Words,
-    WordVocabulary,
-    load_vocabulary,
     python_documentation,
     read_lines,
-    subwords,
-    token_writer,
 )
+from meshlm.data.cache import writer as token_writer
+from meshlm.data.vocabularies import subwords
+from meshlm.data.vocabularies.saved import load_vocabulary
+from meshlm.data.vocabularies.subwords import SentencePieceVocabulary, TokenizersVocabulary
+from meshlm.data.vocabularies.vocabulary import ByteVocabulary, IdVocabulary, WordVocabulary
 from meshlm.errors import UserError
 from tests.data.unpacking import joined, unpack
 

@@ -5,7 +5,8 @@ import pytest
 from flax import nnx
 
 from meshlm import layers
-from meshlm.data import IdVocabulary, Problem, TextFiles, TsvFiles, Vocabularies
+from meshlm.data import Problem, TextFiles, TsvFiles, Vocabularies
+from meshlm.data.vocabularies.vocabulary import IdVocabulary
 from meshlm.decoding import Decoding, Predictor, decoder
 from meshlm.errors import UserError
 from meshlm.mesh import lift, make_layout

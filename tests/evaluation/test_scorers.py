@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import sacrebleu
 
-from meshlm.data import WordVocabulary
+from meshlm.data.vocabularies.vocabulary import WordVocabulary
 from meshlm.decoding import Score
-from meshlm.evaluation import Classifier, Judge, TokenVectors
+from meshlm.evaluation.scorers import Classifier, Judge, TokenVectors
 
 SOURCES = ["The soup was bad today .", "the staff were very rude .", "never again"]
 REWRITES = ["the soup was good today .", "the staff were very rude .", ""]

@@ -6,7 +6,9 @@ import pytest
 from meshlm import layers
 from meshlm.config.assembly import Settings
 from meshlm.config.run import Run
-from meshlm.data import ByteVocabulary, IdVocabulary, SentencePieceVocabulary, Vocabularies, WordVocabulary
+from meshlm.data import Vocabularies
+from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
+from meshlm.data.vocabularies.vocabulary import ByteVocabulary, IdVocabulary, WordVocabulary
 from meshlm.errors import UserError
 from meshlm.pretrained import Export, open_hugging_face
 from meshlm.training.folder import ModelFolder

@@ -12,7 +12,7 @@ from meshlm.config.assembly import Settings
 from meshlm.config.checkpoint_sources import open_checkpoint
 from meshlm.config.operative_config import read_operative_config
 from meshlm.config.run import Run
-from meshlm.data import SentencePieceVocabulary
+from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
 from meshlm.errors import UserError
 from meshlm.layers import with_weights
 from meshlm.objectives import Likelihood, Step

@@ -7,7 +7,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from meshlm import cli
 from meshlm.config.checkpoint_sources import open_pretrained
-from meshlm.data import SentencePieceVocabulary, WordVocabulary
+from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
+from meshlm.data.vocabularies.vocabulary import WordVocabulary
 from meshlm.errors import UserError
 from meshlm.pretrained import Export
 from meshlm.pretrained.staging import check_unused

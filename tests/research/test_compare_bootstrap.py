@@ -7,8 +7,8 @@ import sacrebleu
 
 from meshlm.errors import UserError
 from meshlm.evaluation import Bleu, Chrf
-from meshlm.research import compare_bootstrap
-from meshlm.research.compare_bootstrap import Bootstrap, statistic_of
+from meshlm.research.compare import bootstrap as compare_bootstrap
+from meshlm.research.compare.bootstrap import Bootstrap, statistic_of
 
 TOKENS = [1, 9, 3, 20, 5]
 NATS = [[2.0, 30.0, 4.0, 70.0, 11.0], [3.5, 26.0, 4.5, 61.0, 12.0]]

@@ -7,7 +7,7 @@ import pytest
 
 from meshlm.config.assembly import Settings
 from meshlm.config.run import Run
-from meshlm.research.plan_subject import subject_of
+from meshlm.research.plan.subject import subject_of
 from tests.cli.conftest import meshlm  # noqa: F401
 
 ROOT = Path(__file__).parents[2]

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from meshlm.data import SentencePieceVocabulary
+from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
 from meshlm.tasks import libraries
 from tests.cli.conftest import meshlm  # noqa: F401
 

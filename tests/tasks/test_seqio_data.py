@@ -5,7 +5,10 @@ import random
 
 import pytest
 
-from meshlm.data import Bytes, Problem, SentencePieceVocabulary, Streaming, Team, Vocabularies, corpora
+from meshlm.data import Bytes, Problem, Streaming, Vocabularies
+from meshlm.data.cache import corpora
+from meshlm.data.cache.corpora import Team
+from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
 from meshlm.errors import UserError
 from meshlm.tasks import SeqioTask, libraries
 from tests.data.unpacking import joined, unpack

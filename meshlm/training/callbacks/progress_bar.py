@@ -7,7 +7,7 @@ from etils import epath
 from rich import progress
 from rich.console import Console
 
-from meshlm.evaluation import describe_metrics
+from meshlm.evaluation.evaluator import describe_metrics
 from meshlm.training.callbacks.logs import Reporter
 from meshlm.training.loop import Loop
 

@@ -1,0 +1,126 @@
+"""Explains why statements had no effect on a run."""
+
+import dataclasses
+import difflib
+import functools
+from collections.abc import Iterable, Sequence
+
+from meshlm.config.strict import registry
+from meshlm.config.strict.building import Builder, enclosing_scopes
+from meshlm.config.strict.registry import Configurable
+from meshlm.config.strict.statements import Kind, Statement
+from meshlm.errors import suggestion
+
+# A keyword this like a named parameter is taken for a typo, not for something meant for **kwargs.
+_TYPO_SIMILARITY = 0.8
+
+
+def unused_statements(written: Sequence[Statement], builder: Builder) -> list[str]:
+    """Returns a line for each mistake. `written` has the overridden statements as well as those in force."""
+    run = _Run(written, builder)
+    problems = ((statement, run.problem(statement)) for statement in builder.in_force.values())
+    return [f"{statement.origin}: {statement}: {problem}" for statement, problem in problems if problem]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    written: Sequence[Statement]
+    builder: Builder
+
+    def problem(self, statement: Statement) -> str | None:
+        if statement.kind is Kind.SAVED:
+            return None
+        if statement.key in self.builder.read:
+            return _swallowed_keyword(statement)
+        # Shipped defaults may go unused, but researchers edit those files too, and misspell things there.
+        if misspelt := self._misspelt(statement):
+            return misspelt
+        if statement.kind is Kind.SHIPPED:
+            return None
+        if statement.configurable:
+            return self._unread_binding(statement, statement.configurable)
+        return self._unread_macro(statement)
+
+    @functools.cached_property
+    def _macros(self) -> set[str]:
+        return {name for statement in self.written for name in statement.macros}
+
+    @functools.cached_property
+    def _scopes(self) -> set[str]:
+        opened = {reference.scope for statement in self.written for reference in statement.references}
+        opened |= {scope for scope, _ in self.builder.calls}
+        return {"", *(enclosing for scope in opened for enclosing in enclosing_scopes(scope))}
+
+    @functools.cached_property
+    def _built(self) -> list[Configurable]:
+        return [registry.find(selector) for selector in sorted({name for _, name in self.builder.calls})]
+
+    def _same_parameter(self, name: str) -> str:
+        keys = [f"{each.name}.{name}" for each in self._built if name in each.parameters]
+        return f" Did you mean {' or '.join(map(repr, keys))}?" if keys else ""
+
+    def _misspelt(self, statement: Statement) -> str | None:
+        if statement.is_macro and statement.key not in self._macros:
+            advice = self._same_parameter(statement.name) or suggestion(statement.key, self._macros)
+            return f"nothing refers to %{statement.key}.{advice}"
+        if statement.scope not in self._scopes:
+            known = sorted(self._scopes - {""})
+            listing = f" The scopes are: {', '.join(known)}." if known else " This run has no scopes."
+            advice = suggestion(statement.scope, known) or listing
+            return f"nothing opens the scope {statement.scope!r}.{advice}"
+        return None
+
+    def _unread_macro(self, macro: Statement) -> str:
+        reasons = []
+        for user in self.written:
+            if macro.key not in user.macros:
+                continue
+            winner = self.builder.in_force[user.key]
+            if macro.key not in winner.macros:
+                reasons.append(f"its use in {user.key} is overridden at {winner.origin}")
+            elif stronger := self._shadowing(winner):
+                reasons.append(f"its use in {user.key} is overridden by {_list(stronger)}")
+            else:
+                reasons.append(f"it sets {user.key}, which this run never reads")
+        return f"{'; '.join(dict.fromkeys(reasons))}. Remove it, or set the parameter itself."
+
+    def _winners(self, statement: Statement) -> list[Statement]:
+        """Returns the statement that won in each call to which this one applied."""
+        return [
+            self.builder.bindings(scope, selector)[statement.name]
+            for scope, selector in self.builder.calls
+            if statement.configurable
+            and selector == statement.configurable.selector
+            and statement.scope in enclosing_scopes(scope)
+        ]
+
+    def _shadowing(self, statement: Statement) -> list[Statement]:
+        winners = self._winners(statement)
+        return [] if statement in winners else winners
+
+    def _unread_binding(self, statement: Statement, configurable: Configurable) -> str:
+        name = configurable.name
+        if stronger := self._shadowing(statement):
+            return f"every {name} takes a scoped binding instead: {_list(stronger)}. Set that one."
+        if self._winners(statement):
+            return f"the code that calls {name} passes {statement.name} itself. Remove it."
+        if configurable in self._built:
+            scopes = [scope for scope, selector in self.builder.calls if selector == configurable.selector]
+            places = " and ".join(f"in {scope!r}" if scope else "with no scope" for scope in scopes)
+            return f"this run builds {name} only {places}. Change the scope."
+        advice = self._same_parameter(statement.name) or f" Remove it, or select @{name} where it belongs."
+        return f"this run never builds {name}.{advice}"
+
+
+def _list(statements: Iterable[Statement]) -> str:
+    return ", ".join(dict.fromkeys(f"{each.key} ({each.origin})" for each in statements))
+
+
+def _swallowed_keyword(statement: Statement) -> str | None:
+    configurable = statement.configurable
+    if configurable is None or statement.name in configurable.parameters:
+        return None
+    close = difflib.get_close_matches(statement.name, configurable.parameters, 1, _TYPO_SIMILARITY)
+    if not close:
+        return None
+    return f"{configurable.name} has no such parameter, so **kwargs takes it. Did you mean {close[0]!r}?"

@@ -1,0 +1,1 @@
+"""Tokenizing a split once, and reading any of its tokens later."""

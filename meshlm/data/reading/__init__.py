@@ -1,0 +1,1 @@
+"""From the names of files to examples of raw text."""

@@ -1,0 +1,216 @@
+"""The raw examples of one split: its shards, less or only the examples that are held out."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, Protocol, runtime_checkable
+
+import numpy as np
+
+from meshlm.data.cache.storage import cached_folder, file_digest
+from meshlm.data.randomness import Permutation, random_key
+from meshlm.data.reading.locations import file_size
+from meshlm.data.reading.sources import Example, Source
+from meshlm.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Holdout:
+    """A `fraction` of the examples, from the end or from all over, and the `side` of it to read."""
+
+    fraction: float
+    from_end: bool
+    side: Literal["kept", "held"]
+
+
+class Shard(Protocol):
+    """Examples that can be read without the others: usually one file."""
+
+    @property
+    def name(self) -> str: ...
+
+    def size(self) -> int:
+        """Roughly, its bytes."""
+
+    def key(self) -> object:
+        """A JSON value that changes with its content."""
+
+    def read(self) -> Iterator[Example | None]: ...
+
+
+@runtime_checkable
+class ShardedSource(Protocol):
+    """A source of text that finds its own data, so that `train_file` and the like are not set."""
+
+    @property
+    def paired(self) -> bool: ...
+
+    def has_split(self, split: str) -> bool: ...
+
+    def shards(self, split: str, data_dir: str | None) -> Sequence[Shard]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class FileShard:
+    """The file, or with suffixes the files, that a source reads for one name."""
+
+    source: Source
+    name: str
+
+    def size(self) -> int:
+        return sum(file_size(self.name + suffix) for suffix in suffixes_of(self.source))
+
+    def key(self) -> object:
+        return [file_digest(self.name + suffix) for suffix in suffixes_of(self.source)]
+
+    def read(self) -> Iterator[Example | None]:
+        return self.source.read(self.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The examples that `source` reads from `shards`. `setting` is the option that named them.
+
+    Attributes:
+        only: the shards to read, if not all. What is held out is still decided over all of them.
+    """
+
+    source: Source | ShardedSource
+    shards: Sequence[Shard]
+    setting: str
+    holdout: Holdout | None = None
+    only: range | None = None
+    # The examples in each shard, once they are known. Narrowed splits share the list.
+    _counts: list[int] = dataclasses.field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def numbers(self) -> range:
+        """The shards that are read."""
+        return range(len(self.shards)) if self.only is None else self.only
+
+    def narrowed(self, places: range) -> "Split":
+        """The shards at these places among its own."""
+        return dataclasses.replace(self, only=self.numbers[places.start : places.stop : places.step])
+
+    def describe(self) -> str:
+        others = len(self.numbers) - 1
+        return self.shards[self.numbers[0]].name + (f" and {others} more" if others else "")
+
+    def check_has_text(self) -> None:
+        """Reads as far as the first example that is not blank."""
+        for _, example in self._read_all():
+            if example and any(text.strip() for text in (example.inputs or "", *example.targets)):
+                return
+        raise UserError(f"{self.setting}: {self.describe()} is empty. Give a file that holds examples.")
+
+    def cached(self, kind: str, options: object, build: Callable[[Path], object]) -> Path:
+        """Returns a cache entry that is made from this split and `options`."""
+        content = self.content_key()
+
+        def build_and_check(folder: Path) -> None:
+            self.check_has_text()
+            build(folder)
+            if self.content_key() != content:
+                raise changed_while_read(self.describe())
+
+        return cached_folder(kind, [content, options], build_and_check)
+
+    def content_key(self) -> object:
+        holdout = self.holdout and [*dataclasses.astuple(self.holdout), *self._place()]
+        return [settings_key(self.source), [self.shards[number].key() for number in self.numbers], holdout]
+
+    def read(self) -> Iterator[tuple[str, Example | None]]:
+        """Yields each example with its file's path, and None for each blank line that is skipped."""
+        if self.holdout is None:
+            yield from self._read_all()
+            return
+        held, wanted = iter(self._held_out()), self.holdout.side == "held"
+        for path, example in self._read_all():
+            if (example is not None and bool(next(held, False))) == wanted:
+                yield path, example
+
+    def _held_out(self) -> np.ndarray:
+        """Returns whether each example from the first shard on is held out. Only their number decides it."""
+        assert self.holdout is not None and self.numbers.step == 1
+        first, total = self._place()
+        if total < 2:
+            raise UserError(
+                f"{self.describe()} has one example, so none can be held out for validation. "
+                "Set validation_file, or Problem.holdout = 0."
+            )
+        last = np.arange(total - min(max(round(total * self.holdout.fraction), 1), total - 1), total)
+        held = np.zeros(total, bool)
+        held[last if self.holdout.from_end else Permutation(total, random_key("holdout"))[last]] = True
+        return held[first:]
+
+    def _place(self) -> tuple[int, int]:
+        """The examples in the shards before its first, and in all."""
+        if not self._counts:
+            self._counts.extend(self._count_examples())
+        return sum(self._counts[: self.numbers[0]]), sum(self._counts)
+
+    def _count_examples(self) -> list[int]:
+
+        def write_counts(folder: Path) -> None:
+            counts = [sum(example is not None for example in shard.read()) for shard in self.shards]
+            (folder / "counts").write_text(json.dumps(counts))
+
+        whole = dataclasses.replace(self, holdout=None, only=None)
+        return json.loads((whole.cached("shard_counts", None, write_counts) / "counts").read_text())
+
+    def _read_all(self) -> Iterator[tuple[str, Example | None]]:
+        paired, labelled = self.source.paired, is_labelled(self.source)
+        for shard in (self.shards[number] for number in self.numbers):
+            path = shard.name
+            for example in shard.read():
+                if example is not None and not _is_well_formed(example, paired):
+                    shape = "text, (target, ...)" if paired else "None, (text,)"
+                    raise UserError(
+                        f"{type(self.source).__name__} has paired = {paired}, so it must yield "
+                        f"Example({shape}), but for {path} it gave {repr(example)[:200]}."
+                    )
+                if example is not None and labelled and not example.attribute:
+                    raise UserError(
+                        f"{path}, line {example.line}: the example has no attribute. Give it one."
+                    )
+                yield path, example
+
+
+def changed_while_read(name: str) -> UserError:
+    return UserError(f"{name} changed while it was read. Run again once it is written.")
+
+
+def _is_well_formed(example: Example, paired: bool) -> bool:
+    if not isinstance(example, Example) or isinstance(example.targets, str):
+        return False
+    if paired:
+        return example.inputs is not None and len(example.targets) > 0
+    return example.inputs is None and len(example.targets) == 1
+
+
+def is_labelled(source: object) -> bool:
+    return getattr(source, "labelled", False)
+
+
+def suffixes_of(source: Source) -> tuple[str, ...]:
+    return tuple(getattr(source, "suffixes", ("",)))
+
+
+def settings_key(component: object) -> list[str]:
+    """Returns what identifies a source or recipe in a cache key: its class, its settings, and its code.
+
+    The code matters while a researcher is editing it. The cache's format version covers meshlm's own.
+    """
+    kind = type(component)
+    settings = repr(sorted(vars(component).items())) if hasattr(component, "__dict__") else repr(component)
+    key = [kind.__qualname__, settings]
+    for base in kind.__mro__:
+        if base.__module__.partition(".")[0] not in ("meshlm", "builtins", "typing", "abc"):
+            try:
+                key.append(inspect.getsource(base))
+            except (OSError, TypeError):  # Classes typed at a prompt have no file, but do have bytecode.
+                methods = filter(inspect.isfunction, vars(base).values())
+                key += [repr((method.__code__.co_code, method.__code__.co_consts)) for method in methods]
+    return key

@@ -1,0 +1,1 @@
+"""Rows for attribute transfer: labelled sentences, their noise, and what the cycle rewrites."""

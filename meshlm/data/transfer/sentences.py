@@ -1,0 +1,124 @@
+"""Labelled sentences as segments: which are used, and how each is noised."""
+
+import functools
+
+import numpy as np
+
+from meshlm.data import ragged
+from meshlm.data.cache.tokens import TokenCache
+from meshlm.data.packing import Contents
+from meshlm.data.ragged import Ragged
+from meshlm.data.randomness import Permutation, random_below, random_bits, random_key, random_uniform
+from meshlm.data.rows import WINDOW
+from meshlm.data.transfer.attributes import Attributes
+from meshlm.data.transfer.pseudo_pairs import GapFiller, count_salience
+from meshlm.data.vocabularies.saved import Vocabularies
+
+CODE_PREFIXED = "codeprefixedtargets"
+# Salience and pseudo-pairs come from at most this many sentences, which bounds their memory.
+_MOST_COUNTED = 500_000
+_TURN, _NOISE, _OTHER, _PAIRED, _FILLING = (np.array([use]) for use in range(5))
+
+
+class Sentences:
+    """Segments: one for each sentence that is used, or with `balance` equally many for each attribute.
+
+    Attributes:
+        attributes: the number of each example's attribute.
+        codes: each attribute's control code.
+        limit: the most tokens of a sentence.
+        skipped: how many sentences are too unclear to use.
+    """
+
+    split_examples = 0
+
+    def __init__(
+        self, cache: TokenCache, options: Attributes, vocabularies: Vocabularies, length: int
+    ) -> None:
+        assert cache.attributes is not None
+        self._feature, self._vocabulary = cache.features["targets"], vocabularies.targets
+        self.options, self.attributes, self.count = options, cache.attributes, cache.num_examples
+        self.codes = Ragged.from_lists(options.codes(vocabularies))
+        self.limit = options.sentence_length(length, vocabularies)
+        self.skipped, self._used = 0, None
+        if options.balance or options.skip_unclear:
+            _, sizes = self._used = self._clearest()
+            self.skipped = self.count - int(sizes.sum())
+            self.count = int(sizes.max() * len(sizes) if options.balance else sizes.sum())
+
+    def examples(self, indices: np.ndarray, key: np.uint64) -> np.ndarray:
+        if self._used is None:
+            return indices
+        members, sizes = self._used
+        if not self.options.balance:
+            return members[indices]
+        attribute, number = np.divmod(indices, sizes.max())
+        # Which sentences get the last, partial round of repeats changes with the epoch.
+        turn = random_below(random_bits(key, _TURN), sizes)
+        return members[ragged.starts(sizes)[attribute] + (number + turn[attribute]) % sizes[attribute]]
+
+    def clean(self, examples: np.ndarray) -> Ragged:
+        texts = self._feature.read(self._feature.offsets[examples], self._feature.lengths(examples) - 1)
+        return self._ended(texts)
+
+    def other_attributes(self, indices: np.ndarray, key: np.uint64) -> np.ndarray:
+        count, own = len(self.codes.lengths), self.attributes[self.examples(indices, key)]
+        return (own + 1 + random_below(_keys(key, indices, _OTHER), np.array(count - 1))) % count
+
+    def sizes(self, indices: np.ndarray, noise_key: np.uint64) -> dict[str, np.ndarray]:
+        return {key: runs.lengths for key, runs in self.read(indices, noise_key).features.items()}
+
+    def read(self, indices: np.ndarray, noise_key: np.uint64) -> Contents:
+        examples = self.examples(indices, noise_key)
+        clean, own = self.clean(examples), self.attributes[examples].astype(np.int64)
+        texts = clean
+        if pairs := self.options.pseudo_pairs:
+            others = self.other_attributes(indices, noise_key)
+            rewritten = self._filler(clean, own, others, _keys(noise_key, indices, _FILLING))
+            chosen = random_uniform(_keys(noise_key, indices, _PAIRED)) < pairs.share
+            texts = rewritten.cut(rewritten.lengths * chosen).joined(clean.cut(clean.lengths * ~chosen))
+        keys = _keys(noise_key, indices, _NOISE)
+        features = {
+            "inputs": self._ended(self.options.noise(texts.cut(texts.lengths - 1), keys, self._vocabulary)),
+            "targets": clean,
+            CODE_PREFIXED: self.codes.select(own).joined(clean),
+            # Packed like a token, this caps the sentences in a row and tells which they are.
+            "members": Ragged(indices, np.ones_like(indices)),
+        }
+        return Contents(features, examples)
+
+    def _ended(self, texts: Ragged) -> Ragged:
+        return texts.cut(np.minimum(texts.lengths, self.limit - 1)).append(self._vocabulary.eos_id)
+
+    def _clearest(self) -> Ragged:
+        """For each attribute that has any, the examples that are not skipped."""
+        evidence = np.zeros(len(self.attributes))
+        for first in range(0, len(evidence) if self.options.skip_unclear else 0, WINDOW):
+            examples = np.arange(first, min(first + WINDOW, len(evidence)))
+            tokens, lengths = self.clean(examples)
+            salience = self.salience[np.repeat(self.attributes[examples], lengths), tokens]
+            # Rounded, so that the order is the same whichever way a machine's logarithm rounds.
+            evidence[examples] = np.add.reduceat(np.log(salience), ragged.starts(lengths)).round(6)
+        sizes = np.unique(self.attributes, return_counts=True)[1]
+        ranked = Ragged(np.lexsort((-evidence, self.attributes)), sizes)
+        return ranked.cut(sizes - (sizes * self.options.skip_unclear).astype(np.int64))
+
+    def _sample(self) -> tuple[Ragged, np.ndarray]:
+        total = len(self.attributes)
+        examples = np.sort(Permutation(total, random_key("counted"))[np.arange(min(total, _MOST_COUNTED))])
+        return self.clean(examples), self.attributes[examples].astype(np.int64)
+
+    @functools.cached_property
+    def salience(self) -> np.ndarray:
+        shape = (len(self.codes.lengths), self._vocabulary.size)
+        return count_salience(*self._sample(), shape, self._vocabulary.eos_id)
+
+    @functools.cached_property
+    def _filler(self) -> GapFiller:
+        assert self.options.pseudo_pairs is not None
+        is_marker = self.salience > self.options.pseudo_pairs.salience
+        return GapFiller(*self._sample(), is_marker, self._vocabulary.eos_id)
+
+
+def _keys(key: np.uint64, indices: np.ndarray, use: np.ndarray) -> np.ndarray:
+    return random_bits(random_bits(key, use), indices)

@@ -1,0 +1,215 @@
+"""Reads what a comparison needs from sweeps and model folders, as plain data. No model is built."""
+
+import dataclasses
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from etils import epath
+
+from meshlm.config.strict.plain_settings import PlainSetting, read_plain, resolve
+from meshlm.data.reading.locations import as_path, is_url
+from meshlm.data.vocabularies.vocabulary import DESCRIPTION_FILE
+from meshlm.errors import UserError
+from meshlm.research.sweep import record as sweep_record
+from meshlm.training import CheckpointStore
+from meshlm.training.checkpoints import DamagedCheckpoint, Record
+from meshlm.training.folder import ModelFolder
+
+_NOT_METRICS = re.compile(r"step|epoch|tokens|examples|capped_outputs|baseline_.*")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SavedRun:
+    """One model folder, at one checkpoint and on one split.
+
+    Attributes:
+        settings: those that the run read, defaults included.
+        vocabulary, training_data, evaluation_data: fingerprints, where they are known.
+        can_evaluate: whether the checkpoint of that step is still there.
+        results: what the evaluation reported.
+        examples: its results for each example, if they were saved.
+        log: the lines of `metrics.jsonl`.
+    """
+
+    path: str
+    seed: int
+    status: Literal["finished", "unfinished", "failed"]
+    error: str | None = None
+    settings: dict[str, PlainSetting] = dataclasses.field(default_factory=dict)
+    step: int | None = None
+    last_step: int | None = None
+    can_evaluate: bool = False
+    parameters: int | None = None
+    vocabulary: str | None = None
+    training_data: str | None = None
+    evaluation_data: str | None = None
+    results: dict[str, Any] = dataclasses.field(default_factory=dict)
+    examples: list[dict[str, Any]] | None = None
+    log: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {
+            name: x for name, x in self.results.items() if is_number(x) and not _NOT_METRICS.fullmatch(name)
+        }
+
+    @property
+    def bindings(self) -> dict[str, str]:
+        """What it shares with its other seeds."""
+        bindings = resolve({key: each.value for key, each in self.settings.items()}, ["seed"])
+        return {key: value for key, value in bindings.items() if key != "Experiment.seed"}
+
+    def spent(self) -> dict[int, tuple[float, float]]:
+        """For each logged step, the target tokens and the seconds of training up to it."""
+        spent, step, tokens, seconds = {0: (0.0, 0.0)}, 0, 0.0, 0.0
+        for line in self.log:
+            if line["split"] == "train" and all(
+                is_number(line.get(x)) for x in ("step_seconds", "tokens_per_second")
+            ):
+                taken = (line["step"] - step) * line["step_seconds"]
+                step, tokens, seconds = (
+                    line["step"],
+                    tokens + taken * line["tokens_per_second"],
+                    seconds + taken,
+                )
+                spent[step] = (tokens, seconds)
+        return spent
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        tokens, seconds = list(self.spent().values())[-1]
+        return tokens / seconds if seconds else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    """A variant of a sweep, or a model folder alone. `place` tells it from a namesake."""
+
+    name: str
+    place: str
+    runs: list[SavedRun]
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def full_path(path: str | os.PathLike[str]) -> str:
+    return os.fspath(path).rstrip("/") if is_url(path) else os.path.realpath(os.path.expanduser(path))
+
+
+def read_folders(folders: Sequence[str], split: str, checkpoint: str) -> list[Found]:
+    """The runs in sweeps, model folders, and folders of those. One that is named twice is read once."""
+    if not re.fullmatch(r"latest|best|[0-9]+", checkpoint):
+        raise UserError(f"--checkpoint is latest, best or a step, not {checkpoint!r}.")
+    found, seen = [], set()
+    for folder in folders:
+        for each in _find(as_path(folder).expanduser(), split, checkpoint):
+            if runs := [run for run in each.runs if full_path(run.path) not in seen]:
+                found.append(dataclasses.replace(each, runs=runs))
+                seen |= {full_path(run.path) for run in runs}
+    return found
+
+
+def _find(path: epath.Path, split: str, checkpoint: str) -> Iterator[Found]:
+    if (path / sweep_record.FILE).exists():
+        record = sweep_record.SweepRecord.read(path)
+        for entry in record.entries:
+            runs = []
+            for seed in entry.seeds:
+                folder = record.run_folder(entry, seed)
+                run = SavedRun(path=str(folder.path), seed=seed, status="unfinished")
+                run = _read(folder, split, checkpoint) if folder.exists() else run
+                if seed in entry.errors and run.status != "finished":
+                    run = dataclasses.replace(run, status="failed", error=entry.errors[seed])
+                runs.append(run)
+            yield Found(entry.name, f"{path}: {entry.name}", runs)
+    elif ModelFolder(path).exists():
+        named = as_path(full_path(path))
+        is_seed = re.fullmatch(r"seed-\d+", named.name)
+        name, place = (named.parent.name, path.parent) if is_seed else (named.name, path)
+        yield Found(name, str(place), [_read(ModelFolder(path), split, checkpoint)])
+    elif not path.is_dir():
+        raise UserError(f"{path} is not a folder. Give sweeps or model folders.")
+    elif inside := sorted(filter(_holds_runs, path.iterdir()), key=str):
+        for each in inside:
+            yield from _find(each, split, checkpoint)
+    else:
+        raise UserError(f"{path} is neither a sweep nor a model folder, and has none directly in it.")
+
+
+def _holds_runs(path: epath.Path) -> bool:
+    return path.is_dir() and ((path / sweep_record.FILE).exists() or ModelFolder(path).exists())
+
+
+def _read(folder: ModelFolder, split: str, checkpoint: str) -> SavedRun:
+    try:
+        return _read_files(folder, split, checkpoint)
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"A file of {folder.path} is damaged ({error!r}). Restore it from a copy.") from None
+
+
+def _read_files(folder: ModelFolder, split: str, checkpoint: str) -> SavedRun:
+    facts, store = folder.facts(), CheckpointStore(folder.path / "checkpoints")
+    config = folder.path / "operative_config.gin"
+    settings = read_plain(config.read_text(), str(config))
+    bindings = resolve({key: each.value for key, each in settings.items()})
+    log = [
+        line | {"step": int(line["step"]), "split": line["split"]}
+        for line in _lines(folder.path / "metrics.jsonl")
+    ]
+    logged = {line["step"]: line for line in log if line["split"] == split}
+    record = _latest_record(store)
+    finished = "finished_step" in facts or facts["training_data"] is None or _is_at_end(record, bindings)
+    last = facts.get("finished_step", record.progress.step if record else None)
+    if checkpoint == "latest":
+        step = last if finished else max(logged, default=last)
+    else:
+        step = store.best_step() if checkpoint == "best" else int(checkpoint)
+
+    saved = folder.path / "evaluations" / f"{split}-{step}.json"
+    fingerprint, vocabulary = saved.with_suffix(".fingerprint"), folder.path / "vocabulary" / DESCRIPTION_FILE
+    return SavedRun(
+        path=str(folder.path),
+        seed=int(bindings.get("Experiment.seed", 0)),
+        status="finished" if finished else "unfinished",
+        settings=settings,
+        step=step,
+        last_step=last if finished else step,
+        can_evaluate=step in store.steps(),
+        parameters=sum(math.prod(x["shape"]) for x in record.arrays["weights"].values()) if record else None,
+        vocabulary=json.loads(vocabulary.read_bytes())["fingerprint"],
+        training_data=facts["training_data"],
+        evaluation_data=fingerprint.read_text().strip() if fingerprint.exists() else None,
+        results=dict(json.loads(saved.read_bytes())) if saved.exists() else logged.get(step, {}),
+        examples=[dict(each) for each in _lines(saved.with_suffix(".jsonl"))] or None,
+        log=log,
+    )
+
+
+def _lines(path: epath.Path) -> list[Any]:
+    # What follows the last line end is still being written.
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
+def _latest_record(store: CheckpointStore) -> Record | None:
+    for step in reversed(store.steps()):
+        try:
+            return store.record(step)
+        except DamagedCheckpoint:
+            continue
+    return None
+
+
+def _is_at_end(record: Record | None, bindings: dict[str, str]) -> bool:
+    """For a folder that does not say whether it finished."""
+    if record is None or record.progress.validation_due:
+        return False
+    steps, epochs = bindings.get("Timetable.train_steps"), bindings.get("Timetable.epochs")
+    return steps == str(record.progress.step) or epochs == str(record.progress.epoch)

@@ -1,0 +1,180 @@
+"""A comparison as Markdown and as CSV."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+from meshlm.research.compare.comparison import Comparison, Measure, Row
+
+# With more, the results would be pushed off the screen, so the settings get a table of their own.
+_MOST_SETTING_COLUMNS = 3
+
+
+def as_markdown(comparison: Comparison, *, warnings: bool = True) -> str:
+    """Tables whose columns line up, so that they also read well in a terminal."""
+    rows, metrics = comparison.variants, comparison.metrics
+    # A grid's variants are named by their settings, which need not be shown twice.
+    keys = [key for key in rows[0].settings if not all(_names_setting(row, key) for row in rows)]
+    parts = []
+    if len(keys) > _MOST_SETTING_COLUMNS:
+        parts, keys = ["The settings that differ.", _settings_table(rows, keys)], []
+    decimals = {
+        name: _decimals([row.metrics[name] for row in rows if name in row.metrics]) for name in metrics
+    }
+    header = ["variant", *map(_code, keys), "seeds", "step", "parameters", "tokens/s", *map(_text, metrics)]
+    cells = [
+        [
+            _code(row.name),
+            *(_code(row.settings[key] or "") for key in keys),
+            str(len(row.seeds)),
+            _span(row.steps),
+            f"{row.parameters:,}" if row.parameters else "",
+            f"{row.tokens_per_second:,.0f}" if row.tokens_per_second else "",
+            *(_spread(row.metrics.get(name), decimals[name]) for name in metrics),
+        ]
+        for row in rows
+    ]
+    parts += [
+        f"{comparison.split.capitalize()} results: the mean ± the standard deviation over seeds.",
+        _table(header, cells, text_columns=1 + len(keys)),
+    ]
+    changes = [
+        [_code(row.name), *(_change(row.metrics.get(name), decimals[name]) for name in metrics)]
+        for row in rows
+        if any(each.difference is not None for each in row.metrics.values())
+    ]
+    if changes:
+        parts += [
+            f"Differences from {_inline_code(comparison.baseline)}, with "
+            f"{100 * comparison.bootstrap.confidence:g}% paired bootstrap intervals. "
+            "A star marks one that excludes 0.",
+            _table(["variant", *map(_text, metrics)], changes, text_columns=1),
+        ]
+    if warnings and comparison.warnings:
+        parts += ["Warnings:", "\n".join(f"- {_prose(each)}" for each in comparison.warnings)]
+    return "\n\n".join(parts)
+
+
+def as_csv(comparison: Comparison) -> str:
+    """A line for each variant, with numbers in full."""
+    rows, file = comparison.variants, io.StringIO()
+    suffixes = ("", "_std", "_difference", "_low", "_high")
+    header = ["variant", "baseline", *rows[0].settings, "seeds", "step", "parameters", "tokens_per_second"]
+    lines: list[Sequence[object]] = [header + [name + x for name in comparison.metrics for x in suffixes]]
+    for row in rows:
+        line: list[object] = [
+            row.name,
+            row.name == comparison.baseline,
+            *row.settings.values(),
+            len(row.seeds),
+        ]
+        line += [max(row.steps, default=None), row.parameters, row.tokens_per_second]
+        for each in map(row.metrics.get, comparison.metrics):
+            line += (
+                [each.mean, each.std, each.difference, *(each.interval or (None, None))]
+                if each
+                else [None] * 5
+            )
+        lines.append(line)
+    csv.writer(file, lineterminator="\n").writerows([_inert(cell) for cell in line] for line in lines)
+    return file.getvalue()
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would take `@LayerNorm` for a formula, and drop the first quote of `'relu'`."""
+    if (
+        isinstance(cell, str)
+        and re.match(r"\s*[=+\-@']|\s", cell)
+        and not re.fullmatch(r"-[\d.]+(e[-+]\d+)?", cell)
+    ):
+        return f"'{cell}"
+    return cell
+
+
+def _settings_table(rows: Sequence[Row], keys: Sequence[str]) -> str:
+    cells = [[_code(key), *(_code(row.settings[key] or "") for row in rows)] for key in keys]
+    return _table(["setting", *(_code(row.name) for row in rows)], cells, text_columns=1 + len(rows))
+
+
+def _names_setting(row: Row, key: str) -> bool:
+    return f", {key}={row.settings[key]}, " in f", {row.name}, " or not any(row.settings.values())
+
+
+def _decimals(measures: Sequence[Measure]) -> int:
+    """Four significant digits, or up to two more where the smallest difference needs them."""
+
+    def places(size: float, digits: int) -> int:
+        return max(0, digits - 1 - math.floor(math.log10(size)))
+
+    usual = places(min((abs(each.mean) for each in measures if each.mean), default=1.0), 4)
+    needed = [places(abs(each.difference), 1) for each in measures if each.difference]
+    return min(max([usual, *needed]), usual + 2, 8)
+
+
+def _number(value: float, decimals: int, sign: str = "") -> str:
+    return f"{value:{sign}.{decimals}f}" if abs(value) < 1e9 else f"{value:{sign}.2e}"
+
+
+def _spread(measure: Measure | None, decimals: int) -> str:
+    numbers = [measure.mean, measure.std] if measure else []
+    return " ± ".join(_number(each, decimals) for each in numbers if each is not None)
+
+
+def _change(measure: Measure | None, decimals: int) -> str:
+    if measure is None or measure.difference is None:
+        return ""
+    text = _number(measure.difference, decimals, "+")
+    if measure.interval is None:
+        return text
+    low, high = measure.interval
+    star = "*" if low > 0 or high < 0 else " "
+    return f"{text} [{_number(low, decimals, '+')}, {_number(high, decimals, '+')}] {star}"
+
+
+def _span(steps: Sequence[int]) -> str:
+    return " to ".join(f"{step:,}" for step in sorted({min(steps), max(steps)})) if steps else ""
+
+
+def _text(text: str) -> str:
+    return re.sub(
+        r"[\\`*\[\]<>|$&~]|\b_+|_+\b", lambda x: "\\" + "\\".join(x[0]), " ".join(text.splitlines())
+    )
+
+
+def _prose(text: str) -> str:
+    """Text in which commands stand between backticks."""
+    parts = re.split(r"`(meshlm [^`]+)`", text)
+    line = "".join(_inline_code(part) if index % 2 else _text(part) for index, part in enumerate(parts))
+    # It begins with a variant's name, which must not make a heading or a list.
+    return re.sub(r"^(\d*)([#+.)-])", r"\1\\\2", line.lstrip())
+
+
+def _code(text: str) -> str:
+    """Text that is shown as it is, in a cell of a table."""
+    return _inline_code(text).replace("|", "\\|")
+
+
+def _inline_code(text: str) -> str:
+    text = " ".join(text.splitlines())
+    if "`" not in text:
+        return f"`{text}`" if text else ""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text))))
+    return f"{fence} {text} {fence}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], *, text_columns: int) -> str:
+    widths = [max(3, *map(cell_len, column)) for column in zip(header, *rows, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = []
+        for index, (cell, width) in enumerate(zip(cells, widths, strict=True)):
+            gap = " " * (width - cell_len(cell))
+            padded.append(cell + gap if index < text_columns else gap + cell)
+        return f"| {' | '.join(padded)} |"
+
+    rule = ["-" * (width - 1) + ("-" if index < text_columns else ":") for index, width in enumerate(widths)]
+    return "\n".join(map(line, [header, rule, *rows]))

@@ -1,0 +1,83 @@
+"""Costs layouts and microbatch counts without compiling."""
+
+import dataclasses
+
+from meshlm.mesh import Layout, Shape, bytes_per_device
+from meshlm.mesh.rules import write_pairs
+from meshlm.research.plan.graph import Graph, Splits, trace_graph
+from meshlm.research.plan.memory import working_bytes
+from meshlm.research.plan.subject import Subject, planned_layout
+from meshlm.research.plan.traffic import Collective, collectives, device_flops, step_seconds
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """One way to run a step, and what it costs each device.
+
+    Attributes:
+        activation_bytes_per_device: all that is held at the peak besides weights, one copy of their
+            gradients and optimizer state. That includes gathered weights and the batch.
+        estimated_step_seconds: at the chip's peak speeds, or None if the chip is not known.
+    """
+
+    mesh_shape: str
+    layout_rules: str
+    parameter_layout_rules: str
+    num_microbatches: int
+    parameter_bytes_per_device: int
+    gradient_bytes_per_device: int
+    optimizer_bytes_per_device: int
+    activation_bytes_per_device: int
+    estimated_peak_bytes_per_device: int
+    flops_per_step: int
+    estimated_step_seconds: float | None
+    collectives: list[Collective]
+
+
+class Estimator:
+    """Traces a subject's step once for each microbatch count, whatever the number of layouts."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        step = subject.step(planned_layout(Shape(batch=1), (), ()))
+        state = step.abstract_state
+        self._held = (
+            (state.weights, step.teacher),
+            {path: state.weights[path] for path in step.trainable},
+            state[1:],
+        )
+        self._graphs: dict[int, Graph] = {}
+        self._estimates: dict[tuple[Layout, int], Estimate] = {}
+
+    def __call__(self, layout: Layout, microbatches: int) -> Estimate:
+        """Raises `UserError` if training would refuse the layout."""
+        if (layout, microbatches) not in self._estimates:
+            self._estimates[layout, microbatches] = self._estimate(layout, microbatches)
+        return self._estimates[layout, microbatches]
+
+    def _estimate(self, layout: Layout, microbatches: int) -> Estimate:
+        weights, gradients, optimizer = (bytes_per_device(layout.abstract(x)) for x in self._held)
+        self.subject.with_microbatches(microbatches).microbatches(layout)
+        batch = bytes_per_device(self.subject.batch(layout))
+        if microbatches not in self._graphs:
+            self._graphs[microbatches] = trace_graph(self.subject, microbatches)
+        graph, splits, topology = self._graphs[microbatches], Splits(layout), self.subject.topology
+        for shape in graph.activations:
+            layout.sharding(shape, tensor="an activation with")
+        activations = batch + max(0, working_bytes(graph.step, splits) - gradients)
+        traffic = collectives(graph.step, splits, layout.replica_axis, microbatches)
+        flops = device_flops(graph.step, splits)
+        return Estimate(
+            mesh_shape=write_pairs(layout.mesh_shape.items()),
+            layout_rules=write_pairs(layout.rules),
+            parameter_layout_rules=write_pairs(layout.parameter_rules),
+            num_microbatches=microbatches,
+            parameter_bytes_per_device=weights,
+            gradient_bytes_per_device=gradients,
+            optimizer_bytes_per_device=optimizer,
+            activation_bytes_per_device=activations,
+            estimated_peak_bytes_per_device=weights + gradients + optimizer + activations,
+            flops_per_step=graph.flops,
+            estimated_step_seconds=step_seconds(flops, traffic, splits.mesh, topology) if topology else None,
+            collectives=traffic,
+        )
