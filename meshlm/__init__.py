@@ -32,6 +32,5 @@ def load(
     from meshlm.config.run import load_predictor
     from meshlm.training.folder import ModelFolder
 
-    return load_predictor(
-        ModelFolder(model_dir), Settings(gin_files=gin_files, gin_params=gin_params), checkpoint
-    )
+    settings = Settings(gin_files=gin_files, gin_params=gin_params)
+    return load_predictor(settings, ModelFolder(model_dir), checkpoint)

@@ -1,11 +1,37 @@
-"""The error for a mistake that the user can put right."""
+"""The error for a mistake that the user can put right, and the words for common ones."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
 class UserError(ValueError):
     """Bad input or configuration. The message gives the cause and the fix, and is shown with no traceback."""
+
+
+def explain(error: BaseException) -> str | None:
+    """What to tell the user of a mistake or an accident. None means a bug, which keeps its traceback."""
+    intact = "What was saved before is intact."
+    if isinstance(error, KeyboardInterrupt):
+        return f"Interrupted. {intact}"
+    # XLA's allocator raises a RuntimeError of JAX's, with this status in its text.
+    if isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+    ):
+        cause = str(error).partition("\n")[0] or "MemoryError"
+        return (
+            f"Out of memory ({cause}). {intact} In training, raise num_microbatches or set "
+            "LayerStack.rematerialize = True: `meshlm plan` shows what fits. In decoding, lower "
+            "Decoding.batch_size."
+        )
+    if isinstance(error, OSError) and error.errno:
+        cause = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return f"{cause} {intact} Make room on the disk, and run the same command again."
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            return f"{cause} {intact} Check its permissions, or use a copy in a folder of your own."
+        return cause
+    return str(error) if isinstance(error, UserError | OSError) else None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -19,6 +45,13 @@ def require_positive(**values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not value > 0:
             raise UserError(f"{name} must be above 0, not {value}.")
+
+
+def require_at_least(minimum: float, **values: float | None) -> None:
+    """Refuses any value that is neither None nor `minimum` or more."""
+    for name, value in values.items():
+        if value is not None and not value >= minimum:
+            raise UserError(f"{name} must be at least {minimum}, not {value}.")
 
 
 def require_fraction(**values: float) -> None:

@@ -6,7 +6,6 @@ import time
 import gin
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from meshlm.training import Callback, Loop
 
@@ -23,7 +22,7 @@ class BareLoop(Callback):
             state = jax.block_until_ready(jax.tree.map(jnp.copy, loop.state))
             steps, started = loop.timetable.log_period, time.perf_counter()
             for number in range(steps):
-                state, _, _ = loop.step.whole(state, loop.batch, np.int32(number), np.uint32(0), None)
+                state, _, _ = loop.step.whole(state, loop.batch, number)
             jax.block_until_ready(state)
             self.seconds.append((loop.metrics["step_seconds"], (time.perf_counter() - started) / steps))
 

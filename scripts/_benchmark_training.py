@@ -181,7 +181,7 @@ def _work(run_file: str, macros: Mapping[str, object], steps: int) -> dict[str, 
     jax.config.update("jax_platforms", "cpu")  # Any GPU is for the contenders.
     values = {name: str(x) if isinstance(x, Path) else x for name, x in {**macros, **_NO_VALIDATION}.items()}
     bindings = [f"{name} = {value!r}" for name, value in values.items()]
-    made = Run(None, Settings(gin_files=[f"gin/runs/{run_file}"], gin_params=bindings), stored=False)
+    made = Run(Settings(gin_files=[f"gin/runs/{run_file}"], gin_params=bindings))
     sizes = {name: made.config.literal(name) for name in _SIZES}
     problem = made.experiment.problem
     vocabularies = problem.build_vocabularies()

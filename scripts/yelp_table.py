@@ -15,8 +15,10 @@ from sklearn.pipeline import make_pipeline
 
 import meshlm
 from meshlm.config.assembly import Settings
+from meshlm.config.evaluating import open_judge
 from meshlm.config.run import Run
 from meshlm.data import read_lines
+from meshlm.data.problem.vocabularies import attribute_names
 
 RUNS = {
     "`yelp.gin`": "yelp",
@@ -50,7 +52,7 @@ def main() -> None:
     data, runs = arguments.data_dir / "yelp", arguments.runs_dir
 
     bindings = [f"data_dir = {str(data)!r}", f"scorer_dir = {str(runs / 'yelp_scorers')!r}"]
-    run = Run(None, Settings(gin_files=["gin/runs/yelp.gin"], gin_params=bindings), stored=False)
+    run = Run(Settings(gin_files=["gin/runs/yelp.gin"], gin_params=bindings))
     problem = run.experiment.problem
     train, test = (list(problem.examples(split)) for split in ("train", "test"))
     sources = [each.targets[0] for each in test]
@@ -72,7 +74,10 @@ def main() -> None:
     words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\S+", min_df=2)
     independent = make_pipeline(words, LogisticRegression(C=10, solver="liblinear"))
     independent.fit([each.targets[0] for each in train], [each.attribute for each in train])
-    judge, right = run.judge(problem.attribute_names()), list(zip(*map(references, range(4)), strict=True))
+    judge, right = (
+        open_judge(run, attribute_names(problem)),
+        list(zip(*map(references, range(4)), strict=True)),
+    )
 
     print(f"| System | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|")
     for name, rewrites in systems.items():

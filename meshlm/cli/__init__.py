@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from meshlm.cli import cluster, flags, process
-from meshlm.errors import UserError
+from meshlm.errors import explain
 
 _COMMANDS = {
     "train": "train",
@@ -30,11 +30,6 @@ _COMMANDS = {
     "compare": "compare",
 }
 
-_OUT_OF_MEMORY = (
-    "Out of memory (%s). What was saved before is intact. In training, raise num_microbatches or set "
-    "LayerStack.rematerialize = True: `meshlm plan` shows what fits. In decoding, lower Decoding.batch_size."
-)
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
@@ -52,18 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with process.set_up(arguments):
             result, text = arguments.run(arguments)
-    except (UserError, OSError) as error:
-        logging.getLogger("meshlm").error("%s", error)
-        return 1
-    except (MemoryError, RuntimeError) as error:
-        # XLA's allocator raises a RuntimeError of JAX's, with this status in its text.
-        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+    except BaseException as error:
+        if (message := explain(error)) is None:
             raise
-        logging.getLogger("meshlm").error(_OUT_OF_MEMORY, str(error).partition("\n")[0] or "MemoryError")
-        return 1
-    except KeyboardInterrupt:
-        logging.getLogger("meshlm").error("Interrupted. What was saved before is intact.")
-        return 130
+        logging.getLogger("meshlm").error("%s", message)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
     if (arguments.json or text) and cluster.prints_results():
         print(json.dumps(result, ensure_ascii=False) if arguments.json else text)
     return arguments.status

@@ -30,6 +30,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+    from meshlm.data.problem.datasets import tokenize_share
+
     require_positive(workers=arguments.workers)
     opened = flags.run_without_weights(arguments)
     experiment, problem = opened.experiment, opened.experiment.problem
@@ -43,7 +45,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         team = _share(arguments.share) if arguments.share else opened.team
         with _workers(arguments, team) as team:
             if arguments.share:
-                problem.tokenize_share(vocabularies, team)
+                tokenize_share(problem, vocabularies, team)
                 return {"share": arguments.share}, ""
             splits = [split for split in ("train", "validation", "test") if problem.has_split(split)]
             datasets = {split: problem.dataset(split, vocabularies, team) for split in splits}

@@ -1,10 +1,18 @@
 """Evaluate checkpoints on a whole split, and save the results for each example."""
 
+from __future__ import annotations
+
 import argparse
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshlm.cli import cluster, flags
+
+if TYPE_CHECKING:
+    from meshlm.evaluation import Results
+    from meshlm.training.folder import ModelFolder
+
+_logger = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.config.agreement import check_data_agrees
+    from meshlm.config.evaluating import make_evaluator
     from meshlm.evaluation.evaluator import describe_metrics
     from meshlm.mesh.hosts import is_chief, on_chief
 
@@ -22,7 +31,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     opened = flags.trained_run(arguments)
     rows, lines = [], []
     with opened.config.active():
-        evaluator = opened.evaluator(split)
+        evaluator = make_evaluator(opened, split)
         check_data_agrees(opened, evaluator.dataset)
         every = arguments.checkpoint == "all"
         # With no checkpoint at all, asking for the latest says so.
@@ -36,6 +45,15 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
                 f"  {name}: {value}" for name, value in results.metrics.items() if isinstance(value, str)
             ]
             if is_chief():
-                path = folder.write_results(split, step, results)
-                logging.getLogger(__name__).info("The results for each example are in %s.", path)
+                _save(folder, split, step, results)
     return rows if every else rows[0], "\n".join(lines)
+
+
+def _save(folder: ModelFolder, split: str, step: int | str, results: Results) -> None:
+    """Someone else's folder may be read-only, and its metrics are still wanted."""
+    try:
+        _logger.info("The results for each example are in %s.", folder.write_results(split, step, results))
+    except OSError as error:
+        _logger.warning(
+            "The results for each example cannot be saved in %s: %s.", folder.path, error.strerror
+        )

@@ -20,17 +20,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.config.run import Run
-    from meshlm.models import Unitransformer
     from meshlm.pretrained import Export
     from meshlm.pretrained.staging import check_unused
     from meshlm.training.fine_tuning import merge_adapters, without_adapters
 
     folder = Path(arguments.export_dir).expanduser()
     check_unused(folder, "--export_dir")
-    opened = Run(flags.model_folder(arguments), flags.settings(arguments), stored=True)
+    opened = Run(flags.settings(arguments), flags.model_folder(arguments))
     problem = opened.experiment.problem
     with opened.config.active():
-        joined = problem.paired and isinstance(opened.model, Unitransformer)
+        joined = problem.paired and opened.model.joins_inputs
         length = sum(problem.lengths.values()) if joined else max(problem.lengths.values())
         export = Export(without_adapters(opened.model), opened.vocabularies, length)
         weights, step = opened.weights(arguments.checkpoint)

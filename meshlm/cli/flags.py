@@ -109,9 +109,10 @@ def trained_run(arguments: argparse.Namespace) -> Run:
     from meshlm.config.agreement import check_settings_agree
     from meshlm.config.run import Run
 
-    run = Run(model_folder(arguments), settings(arguments), stored=True)
+    folder = model_folder(arguments)
+    run = Run(settings(arguments), folder)
     names = ("text", "target_attribute", "checkpoint", "split")
-    check_settings_agree(run, **{name: getattr(arguments, name, None) for name in names})
+    check_settings_agree(run, folder, **{name: getattr(arguments, name, None) for name in names})
     return run
 
 
@@ -127,4 +128,4 @@ def run_without_weights(arguments: argparse.Namespace) -> Run:
 
     folder = model_folder(arguments) if arguments.model_dir else None
     stored = folder is not None and (folder.exists() or not arguments.gin_file)
-    return Run(folder, settings(arguments), stored=stored)
+    return Run(settings(arguments), folder if stored else None)

@@ -24,6 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.cli import line_files
     from meshlm.config.assembly import Settings
+    from meshlm.config.evaluating import open_judge
     from meshlm.config.run import Run
     from meshlm.data import read_lines
     from meshlm.data.reading.labelled import attribute_number
@@ -48,11 +49,11 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         opened = flags.run_without_weights(arguments)
     else:
         settings = Settings(gin_files=["gin/problems/labelled_tsv.gin"], gin_params=arguments.gin_param)
-        opened = Run(None, settings, stored=False)
+        opened = Run(settings)
     known = opened.vocabularies.attributes if opened.saved else ()
     for name in arguments.target_attribute if known else ():
         attribute_number(name, known)
-    judge = opened.judge(known)
+    judge = open_judge(opened, known)
     scores, copied = (judge(sources, texts, attributes, references) for texts in (rewrites, sources))
     lines = [f"{'':<20}{'rewrites':>10}{'copying':>10}"]
     for name, value in scores.overall.items():

@@ -7,16 +7,16 @@ from meshlm.config.run import Run
 from meshlm.data import Dataset
 from meshlm.errors import UserError
 from meshlm.mesh import hosts
+from meshlm.training.folder import ModelFolder
 
 
-def check_settings_agree(run: Run, **flags: object) -> None:
+def check_settings_agree(run: Run, folder: ModelFolder, **flags: object) -> None:
     """Refuses hosts with other settings or another model folder, and a mesh that leaves a host out."""
     if jax.process_count() == 1:
         return
     facts: dict[str, object] = {"JAX's version": jax.__version__, **assembly.resolved(run.config)}
     facts |= {f"--{name}": value for name, value in flags.items()}
-    if run.folder is not None:
-        facts |= {"--model_dir": run.folder.path, "whether it has checkpoints": run.folder.has_checkpoints()}
+    facts |= {"--model_dir": folder.path, "whether it has checkpoints": folder.has_checkpoints()}
     hosts.require_agreement(facts, "Start each with the same flags and files, and a folder that all can see.")
     if len({device.process_index for device in run.layout.mesh.devices.flat}) < jax.process_count():
         raise UserError(

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from etils import epath
+
 from meshlm import data, decoding, evaluation, layers, models, objectives, optimizers, tasks, training
 from meshlm.config.scoring_models import Scorers
 from meshlm.config.strict.registry import register
@@ -35,6 +37,17 @@ class Experiment:
     """The parts of a run. `gin/base.gin` ties each to its macros.
 
     Attributes:
+        problem: the data.
+        optimization: how a batch becomes an update.
+        timetable: the length of the run, and how often it reports.
+        decoding: how outputs are chosen, in evaluation and by `predict`.
+        evaluation: how a split is evaluated.
+        mesh_shape: the axes of the mesh and their sizes, such as "batch:-1,model:2".
+        layout_rules: which dimensions are split over which axes, such as "batch:batch,heads:model".
+        parameter_layout_rules: further splits of stored weights and optimizer state.
+        batch_size: the rows of a global batch.
+        seed: of the first weights, the order of the data, noise and dropout.
+        init_checkpoint: a model to take the architecture, vocabulary and first weights from.
         model: a model's class. It is given the sizes of the vocabularies.
         checkpoints: the class that saves checkpoints. It is given the store.
         reporters: classes of callbacks that are given the model folder.
@@ -92,9 +105,14 @@ class Experiment:
             self.lora.adapt(model)
         return model
 
+    def make_callbacks(
+        self, folder: epath.PathLike, store: training.CheckpointStore
+    ) -> list[training.Callback]:
+        return [*self.callbacks, *(reporter(folder) for reporter in self.reporters), self.checkpoints(store)]
+
     @property
     def teacher(self) -> Teacher | None:
-        teacher = getattr(self.optimization.objective, "teacher", None)
+        teacher = self.optimization.teacher
         return teacher if isinstance(teacher, Teacher) else None
 
 

@@ -56,15 +56,14 @@ def import_model(
     origin = from_pretrained(pretrained, source)
     # As the folder's init_checkpoint, the source is on record, and later settings cannot contradict it.
     preface = as_statements({"init_checkpoint": source, **_problem(pretrained)}, "meshlm import")
-    run = Run(None, _Prefaced(**vars(settings), preface=preface), stored=False, origin=origin)
+    run = Run(_Prefaced(**vars(settings), preface=preface), origin=origin)
     with run.config.active():
         problem = run.experiment.problem
         run.model.check_lengths(problem.lengths)
         weights = origin.load(run.abstract_weights())
     with new_folder(folder.path, "--model_dir") as path:
         staged = ModelFolder(path)
-        texts = {"config": run.config.to_text(), "operative_config": run.config.operative_text()}
-        staged.write(**texts, vocabularies=run.vocabularies, data=None)
+        run.save(staged, training_data=None)
         store = staged.checkpoints(run.vocabularies)
         store.save({"weights": weights}, Progress())
         store.wait()

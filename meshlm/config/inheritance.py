@@ -15,7 +15,7 @@ from meshlm.errors import UserError
 from meshlm.layers import Weights, weights_of
 from meshlm.mesh import Layout
 from meshlm.models import Model
-from meshlm.training.checkpoints import check_shapes
+from meshlm.training.checkpoint_files import check_shapes
 from meshlm.training.folder import ModelFolder
 
 # Besides rates of dropout, these parameters of a model leave the meaning of its weights alone.

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -14,26 +13,21 @@ from meshlm.config.assembly import Settings
 from meshlm.config.checkpoint_sources import open_checkpoint
 from meshlm.config.experiment import Experiment
 from meshlm.config.inheritance import Checkpoint, from_model_folder, inherit, stated_vocabulary
-from meshlm.config.scoring_models import Scorers
 from meshlm.config.strict.config import Config
 from meshlm.config.strict.registry import configured
 from meshlm.config.strict.statements import Kind, Statement
 from meshlm.data import Dataset, Vocabularies
 from meshlm.data.cache.corpora import Team
+from meshlm.data.problem.vocabularies import with_attributes
 from meshlm.data.vocabularies.vocabulary import IdVocabulary
 from meshlm.decoding import Predictor
 from meshlm.errors import UserError
-from meshlm.evaluation import Evaluator
-from meshlm.evaluation.evaluator import OutputEvaluation, TextEvaluation
-from meshlm.evaluation.scorers import Judge
-from meshlm.evaluation.task_evaluation import TaskEvaluation
-from meshlm.evaluation.transfer import TransferEvaluation
 from meshlm.layers import Weights, weights_of
 from meshlm.mesh import Layout, Shape, make_layout, named
 from meshlm.models import Model
 from meshlm.objectives import Distillation
-from meshlm.tasks.seqio_source import SeqioTask, Tasks, with_task_vocabularies
-from meshlm.training import Callback, CheckpointStore, TrainStep
+from meshlm.tasks.seqio_source import SeqioTask, with_task_vocabularies
+from meshlm.training import CheckpointStore, TrainStep
 from meshlm.training.folder import ModelFolder
 
 _logger = logging.getLogger(__name__)
@@ -48,37 +42,36 @@ class Run:
     Use it within `config.active()`, so that a researcher's own configurables get their bindings.
 
     Args:
-        stored: whether the folder's saved config applies.
-        training: whether given run files take the place of those that the saved config came from.
+        folder: a model folder, whose saved config applies under the settings.
+        resuming: whether training is to go on there. Run files then replace those that it was saved from.
         origin: what `init_checkpoint` names, if that has been opened already.
     """
 
     def __init__(
         self,
-        folder: ModelFolder | None,
         settings: Settings,
+        folder: ModelFolder | None = None,
         *,
-        stored: bool,
-        training: bool = False,
+        resuming: bool = False,
         origin: Checkpoint | None = None,
     ) -> None:
-        self.folder, self._training = folder, training
-        self.saved: list[Statement] = assembly.saved(folder) if folder and stored else []
+        self.folder, self._resuming = folder, resuming
+        self.saved: list[Statement] = assembly.saved(folder) if folder else []
         given = settings.read()
-        self.origin: Checkpoint | None = None
-        kept = assembly.without_old_files(self.saved, given) if training else self.saved
+        kept = assembly.without_old_files(self.saved, given) if resuming else self.saved
         # A run that has begun has all it needs, even if what it began from is gone.
-        self._begun = folder is not None and stored and folder.has_checkpoints()
+        self.begun = folder is not None and folder.has_checkpoints()
         written = assembly.assemble(kept, given)
         source = Config(written).literal("Experiment.init_checkpoint")
+        self.origin: Checkpoint | None = None
         if source is not None:
-            if folder and self._begun:
+            if folder and self.begun:
                 origin = from_model_folder(folder)
             self.origin = origin or open_checkpoint(source, stated_vocabulary(written))
             given = inherit(self.origin, given)
         written = assembly.with_task_features(assembly.assemble(kept, given))
         self.config = Config(assembly.with_mesh_that_fits(written))
-        if self._begun and source is None:
+        if self.begun and source is None:
             self._check_vocabulary_settings()
         with self.config.active():
             self.experiment = configured(Experiment)()
@@ -105,20 +98,20 @@ class Run:
     @functools.cached_property
     def vocabularies(self) -> Vocabularies:
         problem = self.experiment.problem
-        if self.folder and self._begun:
+        if self.folder and self.begun:
             saved, task = self.folder.vocabularies(), problem.source
             return with_task_vocabularies(saved, task.name) if isinstance(task, SeqioTask) else saved
         source, teacher = self.origin, self.experiment.teacher
         stated = any(x.kind is Kind.USER and _VOCABULARY.fullmatch(x.key) for x in self.config.statements)
         if teacher and not source and not stated:
             source = teacher.checkpoint
-        found = problem.with_attributes(source.vocabularies) if source else problem.build_vocabularies()
+        found = with_attributes(problem, source.vocabularies) if source else problem.build_vocabularies()
         self.check_teacher(found)
         return found
 
     def check_teacher(self, vocabularies: Vocabularies) -> None:
         teacher, problem = self.experiment.teacher, self.experiment.problem
-        if teacher and problem.with_attributes(teacher.checkpoint.vocabularies) != vocabularies:
+        if teacher and with_attributes(problem, teacher.checkpoint.vocabularies) != vocabularies:
             raise UserError(
                 f"The teacher {teacher.source} has another vocabulary than the student, so their predictions "
                 "do not compare. Remove the student's vocabulary settings, or choose another teacher or "
@@ -160,44 +153,10 @@ class Run:
         parts = (self.model, self.layout, self.vocabularies, experiment.problem, experiment.decoding)
         return Predictor(*parts, weights=weights, scope=self.config.active)
 
-    def evaluator(self, split: str) -> Evaluator:
-        experiment, replicas = self.experiment, self.layout.ways("batch")
-        dataset, options = self.dataset(split), experiment.evaluation
-        self.model.check_lengths(dataset.lengths)
-        text = self._output_evaluation(split)
-        rows = options.batch_size or experiment.optimization.rows_at_once(
-            experiment.batch_size, max(dataset.lengths.values()), replicas
-        )
-        return Evaluator(self.model, self.layout, dataset, self.layout.rounded_up("batch", rows), text)
-
-    def judge(self, attributes: Sequence[str]) -> Judge:
-        scorers = self.experiment.evaluation.scorers or Scorers()
-        judge = scorers.open(lambda folder: load_predictor(folder, Settings()), attributes)
-        if judge.classifier is None:
-            _logger.info("Transfer accuracy needs a classifier. `meshlm scorers` trains one into scorer_dir.")
-        return judge
-
-    def _output_evaluation(self, split: str) -> OutputEvaluation | None:
-        problem, options = self.experiment.problem, self.experiment.evaluation
-        if isinstance(tasks := problem.task, Tasks):
-            splits = tasks.splits(split)
-            if not options.metrics and not any(each.task.metric_objs for each in splits):
-                return None
-            return TaskEvaluation(
-                self.predictor(), self.layout, splits, options.metrics, prefixed=tasks.is_mixture
-            )
-        if not problem.attributes and not options.metrics:
-            return None
-        examples = list(problem.examples(split))
-        if not problem.attributes:
-            return TextEvaluation(self.predictor(), examples, options.metrics)
-        judge = self.judge(self.vocabularies.attributes)
-        return TransferEvaluation(self.predictor(), examples, judge, options.metrics, options.scorers)
-
-    def callbacks(self, folder: ModelFolder, store: CheckpointStore) -> Sequence[Callback]:
-        experiment = self.experiment
-        reporters = [reporter(folder.path) for reporter in experiment.reporters]
-        return [*experiment.callbacks, *reporters, experiment.checkpoints(store)]
+    def save(self, folder: ModelFolder, *, training_data: str | None) -> None:
+        """Writes all of a model folder but its checkpoints and logs."""
+        texts = {"config": self.config.to_text(), "operative_config": self.config.operative_text()}
+        folder.write(**texts, vocabularies=self.vocabularies, data=training_data)
 
     def changes(self) -> dict[str, str]:
         """For each binding that is not as it was saved, a line that says how."""
@@ -217,11 +176,10 @@ class Run:
 
     def _check_settings(self) -> None:
         """Builds everything once with a stand-in vocabulary, to find mistakes before any data is read."""
-        nowhere = ModelFolder(".")
-        self.callbacks(nowhere, CheckpointStore(nowhere.path))
+        self.experiment.make_callbacks(".", CheckpointStore("."))
         named_teacher = self.config.get("teacher_checkpoint")
         is_given = named_teacher and named_teacher.kind is Kind.USER and named_teacher.parsed is not None
-        if is_given and not hasattr(self.experiment.optimization.objective, "teacher"):
+        if is_given and self.experiment.optimization.teacher is None:
             raise UserError(
                 "teacher_checkpoint has no effect, as the objective has no teacher. Add "
                 "--gin_file=gin/objectives/distillation.gin, or remove it."
@@ -255,14 +213,14 @@ class Run:
         }
         model.check_lengths(experiment.problem.lengths)
         optimization = experiment.optimization
-        if self._begun and not self._training and isinstance(optimization.objective, Distillation):
+        if self.begun and not self._resuming and isinstance(optimization.objective, Distillation):
             # The teacher may be gone.
             optimization = dataclasses.replace(optimization, objective=optimization.objective.likelihood)
         TrainStep(model, layout, optimization, total_steps=1).trace(features)
 
 
-def load_predictor(folder: ModelFolder, settings: Settings, checkpoint: int | str = "latest") -> Predictor:
-    run = Run(folder, settings, stored=True)
+def load_predictor(settings: Settings, folder: ModelFolder, checkpoint: int | str = "latest") -> Predictor:
+    run = Run(settings, folder)
     with run.config.active():
         weights, _ = run.weights(checkpoint)
         return run.predictor(weights)

@@ -7,7 +7,7 @@ from meshlm.data.noise import PrefixSplit, SpanCorruption
 from meshlm.data.packing import Batch, pack
 from meshlm.data.parallel_streams import ParallelStreams
 from meshlm.data.prefetching import prefetch
-from meshlm.data.problem import Problem
+from meshlm.data.problem.settings import Problem
 from meshlm.data.reading.labelled import AttributeFiles, LabelledTsvFiles
 from meshlm.data.reading.lines import read_lines
 from meshlm.data.reading.sample_corpus import python_documentation

@@ -9,7 +9,7 @@ import numpy as np
 from meshlm.data import ragged
 from meshlm.data.ragged import Ragged
 from meshlm.data.randomness import random_below, random_bits
-from meshlm.errors import UserError
+from meshlm.errors import UserError, require_at_least, require_fraction, require_positive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +47,9 @@ class SpanCorruption:
     mean_span_length: float = 3.0
 
     def __post_init__(self) -> None:
-        if not 0 < self.noise_density < 1:
-            raise UserError(f"SpanCorruption.noise_density is {self.noise_density}. Set it between 0 and 1.")
-        if not self.mean_span_length >= 1:
-            raise UserError(f"SpanCorruption.mean_span_length is {self.mean_span_length}. Use 1 or more.")
+        require_positive(noise_density=self.noise_density)
+        require_fraction(noise_density=self.noise_density)
+        require_at_least(1, mean_span_length=self.mean_span_length)
 
     def _counts(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the numbers of hidden tokens and of spans. Texts of under two tokens have none."""

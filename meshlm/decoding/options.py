@@ -6,7 +6,7 @@ import math
 from meshlm.decoding.beam_search import BeamSearch
 from meshlm.decoding.sampling import Sampling
 from meshlm.decoding.search import Search
-from meshlm.errors import UserError, require_positive
+from meshlm.errors import UserError, require_at_least, require_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,18 +34,12 @@ class Decoding:
     batch_size: int = 128
 
     def __post_init__(self) -> None:
-        names = (
-            "max_decode_length",
-            "max_length_ratio",
-            "top_k",
-            "top_p",
-            "beam_size",
-            "n_best",
-            "batch_size",
-        )
-        require_positive(**{name: getattr(self, name) for name in names})
-        if self.temperature < 0 or self.alpha < 0 or (self.top_p or 0) > 1:
-            raise UserError("temperature and alpha must be 0 or more, and top_p at most 1.")
+        require_positive(max_decode_length=self.max_decode_length, max_length_ratio=self.max_length_ratio)
+        require_positive(top_k=self.top_k, top_p=self.top_p)
+        require_positive(beam_size=self.beam_size, n_best=self.n_best, batch_size=self.batch_size)
+        require_at_least(0, temperature=self.temperature, alpha=self.alpha)
+        if (self.top_p or 0) > 1:
+            raise UserError(f"top_p must be at most 1, not {self.top_p}.")
         if self.temperature > 0 and self.beam_size > 1:
             raise UserError("Beam search does not sample. Set beam_size = 1 or temperature = 0.")
         if self.temperature == 0 and (self.top_k or self.top_p):

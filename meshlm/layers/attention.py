@@ -18,7 +18,7 @@ from meshlm.layers.linear import Linear, project
 from meshlm.layers.norms import HeadNorm, soft_capped
 from meshlm.layers.weights import Weight, weight
 from meshlm.mesh import NamedTensor, Shape, arange, constrain, einsum, softmax, take, where
-from meshlm.mesh.layout import active_layout, on_cpu, planning, platform, unsplit
+from meshlm.mesh.active import active_layout, on_cpu, planning, platform, unsplit
 from meshlm.mesh.manual import on_each_device
 from meshlm.mesh.pieces import held_in_pieces
 

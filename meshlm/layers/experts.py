@@ -13,7 +13,7 @@ from meshlm.layers.linear import Linear
 from meshlm.layers.randomness import Randomness
 from meshlm.layers.weights import stacked
 from meshlm.mesh import NamedTensor, Shape, arange, constrain, lift, named, softmax, take, where
-from meshlm.mesh.layout import giving_way, rounded_up, unsplit
+from meshlm.mesh.active import giving_way, rounded_up, unsplit
 
 OVERFLOW_SCOPE = "expert_overflow"
 """Products within a `jax.named_scope` of this name run only when the load is uneven, and are not counted."""

@@ -1,8 +1,9 @@
 """Named tensors, and the layouts that place them on a mesh of devices."""
 
+from meshlm.mesh.active import constrain, unsplit
 from meshlm.mesh.contraction import einsum
 from meshlm.mesh.hosts import fetch, is_chief
-from meshlm.mesh.layout import Layout, bytes_per_device, constrain, make_layout, unsplit
+from meshlm.mesh.layout import Layout, bytes_per_device, make_layout
 from meshlm.mesh.operations import arange, concatenate, full, softmax, take, unstack, where
 from meshlm.mesh.shapes import Dimension, Shape
 from meshlm.mesh.tensor import NamedTensor, is_named, lift, named

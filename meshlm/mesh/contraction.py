@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from meshlm.mesh.layout import constrain, on_cpu
+from meshlm.mesh.active import constrain, on_cpu
 from meshlm.mesh.tensor import NamedTensor
 
 _Names = tuple[str, ...]

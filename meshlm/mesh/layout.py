@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from meshlm.errors import UserError, suggestion
+from meshlm.mesh.active import ACTIVE
 from meshlm.mesh.rules import Rules, fit_mesh_shape, mesh_axes, parse_rules
 from meshlm.mesh.shapes import Shape
 from meshlm.mesh.tensor import NamedTensor, is_named
@@ -28,9 +29,6 @@ _STANDARD_DIMENSIONS = frozenset(
 )
 
 _FEATURE_DIMENSIONS = {1: ("batch",), 2: ("batch", "length"), 3: ("batch", "segment", "token")}
-
-# Part of jit's cache key, unlike a global, so a function traced under one layout is not reused under another.
-_active = jax.make_user_context(default_value=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +80,7 @@ class Layout:
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """Within this context, operations on named tensors follow this layout."""
-        return _active(self)
+        return ACTIVE(self)
 
     def ways(self, dimension: str) -> int:
         """Into how many parts a dimension is split."""
@@ -190,70 +188,6 @@ def make_layout(
     return Layout(mesh, parse_rules(layout_rules), parse_rules(parameter_layout_rules))
 
 
-def constrain(tensor: NamedTensor, *, stored: bool = False) -> NamedTensor:
-    """Has the compiler split a tensor as the active layout says. Without a layout it does nothing.
-
-    With `stored`, the parameter rules apply too.
-    """
-    layout = _active.value
-    if layout is None or (stored and not layout.parameter_rules):
-        return tensor
-    sharding = layout.sharding(
-        tensor.shape, stored=stored, tensor="the weight" if stored else "the activation"
-    )
-    if layout.size == 1:
-        return tensor
-    return NamedTensor(jax.lax.with_sharding_constraint(tensor.array, sharding), tensor.names)
-
-
-def active_layout() -> Layout | None:
-    return _active.value
-
-
-@contextlib.contextmanager
-def no_layout() -> Iterator[None]:
-    """Within this context tensors are one device's, of the same kind as before, and nothing is split."""
-    layout = _active.value
-    every = layout and frozenset(layout.mesh.axis_names)
-    with _active(layout and dataclasses.replace(layout, rules=(), parameter_rules=(), manual_axes=every)):
-        yield
-
-
-def ways(dimension: str) -> int:
-    """`Layout.ways` under the active layout, if there is one."""
-    return _active.value.ways(dimension) if _active.value else 1
-
-
-def unsplit(dimension: str) -> contextlib.AbstractContextManager[Any]:
-    """Within this context, the active layout leaves one dimension whole."""
-    return _active(_active.value and _active.value.without(dimension))
-
-
-def giving_way(dimension: str, *, to: str) -> contextlib.AbstractContextManager[Any]:
-    """`unsplit(dimension)` if the active layout puts it on the same mesh axis as `to`."""
-    axes = dict(_active.value.rules if _active.value else ())
-    return unsplit(dimension) if axes.get(dimension) == axes.get(to, "") else contextlib.nullcontext()
-
-
-def rounded_up(dimension: str, size: int) -> int:
-    """`Layout.rounded_up` under the active layout, if there is one."""
-    return _active.value.rounded_up(dimension, size) if _active.value else size
-
-
 def bytes_per_device(tree: Any) -> int:
     """What each device holds of a tree of arrays."""
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def platform() -> str:
-    """The kind of device that what is being traced will run on. Plans are for TPUs."""
-    return (_active.value.platform or "tpu") if _active.value else jax.default_backend()
-
-
-def on_cpu() -> bool:
-    return platform() == "cpu"
-
-
-def planning() -> bool:
-    """Whether what is being traced will only be costed, and never run."""
-    return _active.value is not None and _active.value.platform is None

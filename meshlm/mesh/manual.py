@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from meshlm.mesh.layout import active_layout, no_layout
+from meshlm.mesh.active import active_layout, no_layout
 from meshlm.mesh.tensor import NamedTensor, is_named
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from meshlm.mesh.layout import constrain
+from meshlm.mesh.active import constrain
 from meshlm.mesh.shapes import Shape
 from meshlm.mesh.tensor import NamedTensor, lift, named
 

@@ -82,37 +82,32 @@ def _most_even(chips: int, rank: int) -> tuple[int, ...]:
     return tuple(2 ** ((doublings + axis) // rank) for axis in range(rank))
 
 
-def tpu_mesh_shape(
-    tpu_topology: str | None, model_parallelism: int = 1, ensemble_parallelism: int | None = None
-) -> str:
-    """The mesh for a topology, or with None for whatever devices there are.
+def tpu_mesh_shape(topology: str | None, model_parallelism: int = 1) -> str:
+    """The mesh for a topology, made as Mesh TensorFlow makes it.
 
-    As in Mesh TensorFlow, a shape with no chip's name has two devices a chip.
+    Args:
+        topology: None stands for whatever devices there are. A shape with no chip's name has two a chip.
+        model_parallelism: how many devices share one copy of the model. The others split the batch.
 
     >>> tpu_mesh_shape("4x4", 8), tpu_mesh_shape("v5e:4x4", 8), tpu_mesh_shape(None, 8)
     ('batch:4,model:8', 'batch:2,model:8', 'batch:-1,model:8')
     """
-    require_positive(model_parallelism=model_parallelism, ensemble_parallelism=ensemble_parallelism)
-    ensemble, replicas = ensemble_parallelism or 1, -1
-    if tpu_topology is not None:
-        if bare := re.fullmatch(rf"({_BOUNDS})(_twisted)?", tpu_topology):
+    require_positive(model_parallelism=model_parallelism)
+    replicas = -1
+    if topology is not None:
+        if bare := re.fullmatch(rf"({_BOUNDS})(_twisted)?", topology):
             devices = 2 * math.prod(map(int, bare[1].split("x")))
         else:
-            devices = parse_topology(tpu_topology).devices
+            devices = parse_topology(topology).devices
         # Mesh TensorFlow rounds down, which leaves devices idle or asks for more than there are.
-        replicas, spare = divmod(devices, model_parallelism * ensemble)
+        replicas, spare = divmod(devices, model_parallelism)
         if spare:
-            sizes = [str(n) for n in range(1, devices + 1) if devices % (n * ensemble) == 0]
+            sizes = [str(n) for n in range(1, devices + 1) if devices % n == 0]
             raise UserError(
-                f"The {devices} devices of {tpu_topology!r} do not divide into groups of "
-                f"{model_parallelism * ensemble}. "
-                + (
-                    f"Make model_parallelism one of {', '.join(sizes)}."
-                    if sizes
-                    else "Use fewer in an ensemble."
-                )
+                f"The {devices} devices of {topology!r} do not divide into groups of {model_parallelism}. "
+                f"Make model_parallelism one of {', '.join(sizes)}."
             )
-    axes = {"ensemble": ensemble, "batch": replicas, "model": model_parallelism}
+    axes = {"batch": replicas, "model": model_parallelism}
     return ",".join(f"{name}:{size}" for name, size in axes.items() if size != 1) or "batch:1"
 
 

@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from meshlm.layers.embedding import Readout
 from meshlm.mesh import NamedTensor, Shape, constrain, is_named
-from meshlm.mesh.layout import on_cpu, planning, ways
+from meshlm.mesh.active import on_cpu, planning, ways
 from meshlm.mesh.pieces import held_in_pieces
 
 # Logits on a device. A CPU is fastest with what about fits its cache, and an accelerator with large products.

@@ -43,6 +43,8 @@ class Model(nnx.Module):
         decoder: the causal stack.
         dtype: the type of activations. Weights are float32 either way.
         start_id: the first token that the decoder reads, or None if it starts from the example's own.
+        joins_inputs: whether the decoder itself reads `inputs`, before their targets.
+        loss_on_inputs: whether it also learns to predict them.
         open_inputs: whether tokens that came from `inputs` see each other in both directions.
         attributes: what is added to the decoder's embeddings, after `embed_attributes`.
         log_activations: whether a prediction's records have the size of each layer's output.
@@ -52,6 +54,8 @@ class Model(nnx.Module):
     decoder: LayerStack
     dtype: ComputeType
     start_id: int | None
+    joins_inputs: bool = False
+    loss_on_inputs: bool = False
     open_inputs: bool = False
     attributes: AttributeEmbedding | None = None
     log_activations: bool = False

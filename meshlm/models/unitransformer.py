@@ -23,6 +23,8 @@ class Unitransformer(Model):
         loss_on_inputs: also learn to predict the inputs.
     """
 
+    joins_inputs = True
+
     def __init__(
         self,
         num_ids: int,

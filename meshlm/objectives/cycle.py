@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from meshlm.decoding import Decoding
-from meshlm.errors import UserError
+from meshlm.errors import UserError, require_at_least
 from meshlm.features import Features
 from meshlm.models import Model
 from meshlm.objectives.likelihood import Likelihood
@@ -36,9 +36,9 @@ class AutoencoderCycle:
     likelihood: Likelihood = dataclasses.field(default_factory=Likelihood)
 
     def __post_init__(self) -> None:
-        for name in ("lambda_ae", "lambda_cycle", "extra_tokens"):
-            if not callable(value := getattr(self, name)) and value < 0:
-                raise UserError(f"{name} must be 0 or more, not {value}.")
+        weights = {"lambda_ae": self.lambda_ae, "lambda_cycle": self.lambda_cycle}
+        require_at_least(0, **{name: x for name, x in weights.items() if not callable(x)})
+        require_at_least(0, extra_tokens=self.extra_tokens)
         if self.lambda_ae == self.lambda_cycle == 0:
             raise UserError("lambda_ae and lambda_cycle are both 0, so nothing would be learned. Raise one.")
 
@@ -48,7 +48,7 @@ class AutoencoderCycle:
                 "AutoencoderCycle needs labelled sentences. Include gin/problems/labelled_tsv.gin, or set "
                 "Optimization.objective = @Likelihood()."
             )
-        if getattr(model, "loss_on_inputs", False):
+        if model.loss_on_inputs:
             raise UserError("With loss_on_inputs, the model would learn its own rewrites. Turn it off.")
         lambda_ae, lambda_cycle = (
             value_at(each, step.number, step.total) for each in (self.lambda_ae, self.lambda_cycle)

@@ -83,7 +83,7 @@ class Distillation:
 
 
 def _check_teacher(teacher: Model, student: Model, features: Features) -> None:
-    if hasattr(teacher, "encoder") != hasattr(student, "encoder"):
+    if teacher.joins_inputs != student.joins_inputs:
         kinds = [type(each).__name__ for each in (teacher, student)]
         raise UserError(f"The teacher is a {kinds[0]} and the student a {kinds[1]}. Use one kind for both.")
     lengths = {key: features[key].shape["length"] for key in ("inputs", "targets") if key in features}

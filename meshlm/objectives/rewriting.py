@@ -10,7 +10,7 @@ from meshlm.decoding import Decoding, generation
 from meshlm.features import Features
 from meshlm.layers import Randomness, weights_of
 from meshlm.mesh import NamedTensor, arange, constrain, lift, named, take, unsplit, where
-from meshlm.mesh.layout import rounded_up
+from meshlm.mesh.active import rounded_up
 from meshlm.models import Model
 from meshlm.objectives.objective import Mean
 

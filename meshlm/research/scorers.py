@@ -12,6 +12,7 @@ from meshlm.config.fitting import Summary, train
 from meshlm.config.run import Run
 from meshlm.config.scoring_models import ATTRIBUTES_FILE
 from meshlm.data import read_lines
+from meshlm.data.problem.vocabularies import attribute_names
 from meshlm.errors import UserError
 from meshlm.training.folder import ModelFolder
 from meshlm.training.stored_files import atomic_text_file
@@ -27,7 +28,7 @@ def train_scorers(run: Run, gin_params: Sequence[str] = ()) -> dict[str, Summary
     if scorers is None or scorers.folder is None:
         raise UserError("Say where the scorers go: --gin.scorer_dir=DIR.")
     problem.check_files()
-    attributes, folder = problem.attribute_names(), epath.Path(scorers.folder).expanduser()
+    attributes, folder = attribute_names(problem), epath.Path(scorers.folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     files = []
     for split in filter(problem.has_split, ("train", "validation")):

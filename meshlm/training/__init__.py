@@ -11,8 +11,9 @@ from meshlm.training.events import (
 )
 from meshlm.training.fine_tuning import LoRA
 from meshlm.training.loop import Loop
+from meshlm.training.optimization import Optimization
 from meshlm.training.progress import Diverged, Progress, Timetable
-from meshlm.training.step import Optimization, TrainState, TrainStep
+from meshlm.training.step import TrainState, TrainStep
 
 __all__ = [
     "Callback",

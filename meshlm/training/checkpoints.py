@@ -1,57 +1,36 @@
-"""Checkpoints in `checkpoints/<step>/`: written by Orbax, whole or not at all, and readable on any mesh."""
+"""The folder `checkpoints/`: which steps it has, which of them to read, and which to keep."""
 
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
 import os
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
-import orbax.checkpoint as ocp
 from etils import epath
 
+from meshlm.data.reading.locations import is_url
 from meshlm.errors import UserError
 from meshlm.layers import Weights
-from meshlm.mesh.hosts import from_every_host, is_chief, on_chief
-from meshlm.training import stored_files
-from meshlm.training.progress import Diverged, Progress
+from meshlm.mesh.hosts import is_chief, on_chief
+from meshlm.training.checkpoint_files import (
+    DamagedCheckpoint,
+    Rank,
+    Record,
+    begin_writing,
+    read_parts,
+    read_record,
+    replace_record,
+)
+from meshlm.training.progress import Progress
 
 _logger = logging.getLogger(__name__)
 _COMMIT_FILE = "commit_success.txt"  # Orbax writes it last.
-
-
-class DamagedCheckpoint(UserError):
-    """A checkpoint cannot be read, or is not what was written."""
-
-
-class Rank(NamedTuple):
-    """A validation metric, signed so that lower is better. Only ranks of one criterion compare."""
-
-    value: float
-    criterion: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """What a checkpoint says about itself.
-
-    Attributes:
-        vocabulary: the fingerprint of the vocabularies that the weights belong to.
-        rank: how it did in validation, if it was validated.
-        arrays: the shape and checksum of each array of each part.
-    """
-
-    progress: Progress
-    vocabulary: str
-    rank: Rank | None
-    arrays: dict[str, dict[str, Any]]
+_OURS = re.compile(r"\d+(\.removed|\.orbax-checkpoint-tmp.*)?")
 
 
 class CheckpointStore:
@@ -64,8 +43,7 @@ class CheckpointStore:
     """
 
     def __init__(self, folder: epath.PathLike, vocabulary: str = "") -> None:
-        # On a disk a checkpoint gets its name once it is whole. An object store cannot rename a folder.
-        self._in_place = stored_files.is_url(folder)
+        self._in_place = is_url(folder)
         self.folder = epath.Path(folder if self._in_place else os.path.abspath(folder))
         self.vocabulary = vocabulary
         self._background = ThreadPoolExecutor(1)
@@ -91,12 +69,7 @@ class CheckpointStore:
         return min(rivals, key=lambda step: ranks[step].value, default=None)
 
     def record(self, step: int) -> Record:
-        try:
-            fields = json.loads(self._record_file(step).read_bytes())
-            rank = fields["rank"] and Rank(*fields["rank"])
-            return Record(**fields | {"progress": Progress(**fields["progress"]), "rank": rank})
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpoint(f"Checkpoint {self.folder / str(step)} is damaged: {error}") from error
+        return read_record(self.folder / str(step))
 
     def save(
         self,
@@ -108,41 +81,11 @@ class CheckpointStore:
     ) -> None:
         """Writes in the background, and only then removes all but the `keep` latest and the best."""
         self.wait()
-        flat = {part: _flatten(tree) for part, tree in parts.items()}
-        checksums, finite = jax.device_get(_inspect(flat))
-        if not finite:
-            raise Diverged("the weights are not finite", progress.step)
-        arrays = {
-            part: {
-                name: {"shape": x.shape, "checksum": int(checksums[part][name])} for name, x in named.items()
-            }
-            for part, named in flat.items()
-        }
-        record = dataclasses.asdict(Record(progress, self.vocabulary, rank, arrays))
-        items: dict[str, Any] = {part: ocp.args.StandardSave(named) for part, named in flat.items() if named}
-        modes = ocp.options.AtomicityMode
-        atomicity = ocp.options.AtomicityOptions(modes.COMMIT_FILE if self._in_place else modes.ATOMIC_RENAME)
-        handler = ocp.CompositeCheckpointHandler(
-            composite_options=ocp.CompositeOptions(atomicity_options=atomicity)
-        )
-        writer = ocp.AsyncCheckpointer(handler, atomicity_options=atomicity)
-        path = self.folder / str(progress.step)
-        writer.save(
-            path,
-            ocp.args.Composite(record=ocp.args.JsonSave(record), **items),
-            force=self._in_place,  # Or each host would consult its own, perhaps stale, listing.
-        )
+        until_stored = begin_writing(self.folder / str(progress.step), parts, progress, self.vocabulary, rank)
 
         def finish() -> None:
             # Not Orbax's post_finalization_callback, which runs before the checkpoint gets its final name.
-            try:
-                writer.close()
-            except (OSError, ValueError) as error:  # TensorStore's errors of the disk are ValueErrors.
-                cause = str(error).partition(" [")[0].rpartition(": ")[2]
-                raise UserError(
-                    f"Checkpoint {path} cannot be saved ({cause}). Those before it are intact, and the same "
-                    "command goes on from them."
-                ) from error
+            until_stored()
             self.prune(keep)
 
         self._saving = self._background.submit(finish)
@@ -153,12 +96,8 @@ class CheckpointStore:
         if not is_chief():
             return
         record = dataclasses.replace(self.record(progress.step), progress=progress, rank=rank)
-        with stored_files.atomic_text_file(self._record_file(progress.step)) as file:
-            json.dump(dataclasses.asdict(record), file)
+        replace_record(self.folder / str(progress.step), record)
         self.prune(keep)
-
-    def _record_file(self, step: int) -> epath.Path:
-        return self.folder / str(step) / "record" / "metadata"
 
     def wait(self) -> None:
         """Returns once the last save is complete, or raises what stopped it."""
@@ -167,39 +106,13 @@ class CheckpointStore:
             saving.result()
 
     def restore(self, step: int, parts: Mapping[str, Any]) -> tuple[dict[str, Any], Record]:
-        """Reads trees with the shapes and shardings of `parts`. Each device reads only its shards."""
+        """Reads trees with the shapes and shardings of `parts`."""
         record, path = self.record(step), self.folder / str(step)
         if record.vocabulary != self.vocabulary:
             raise UserError(
                 f"Checkpoint {path} was trained with another vocabulary. Put its own vocabulary back."
             )
-        wanted = {part: _flatten(tree) for part, tree in parts.items()}
-        for part, named in wanted.items():
-            saved = {name: tuple(facts["shape"]) for name, facts in record.arrays.get(part, {}).items()}
-            check_shapes({name: x.shape for name, x in named.items()}, saved, f"The {part} in {path}")
-        items: dict[str, Any] = {
-            part: ocp.args.StandardRestore(named) for part, named in wanted.items() if named
-        }
-        fault = None
-        try:
-            # Not through a Checkpointer, at whose barrier the other hosts would wait for one that failed.
-            read = ocp.CompositeCheckpointHandler().restore(path, ocp.args.Composite(**items))
-        except jax.errors.JaxRuntimeError:
-            raise
-        except Exception as error:  # Orbax and TensorStore raise many kinds, bare Exception among them.
-            fault = str(error)[:200] or type(error).__name__
-        if fault := next(filter(None, from_every_host(fault)), None):
-            raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {fault}")
-        flat: dict[str, Any] = {part: read[part] if named else {} for part, named in wanted.items()}
-        for part, checksums in jax.device_get(_inspect(flat))[0].items():
-            for name, found in checksums.items():
-                if found != record.arrays[part][name]["checksum"]:
-                    raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {name} is not what was saved.")
-        trees = {
-            part: jax.tree.unflatten(jax.tree.structure(tree), [flat[part][name] for name in wanted[part]])
-            for part, tree in parts.items()
-        }
-        return trees, record
+        return read_parts(path, record, parts), record
 
     def restore_latest(self, parts: Mapping[str, Any]) -> tuple[dict[str, Any], Record] | None:
         """The newest checkpoint that is whole, or None if there is no checkpoint."""
@@ -276,9 +189,7 @@ class CheckpointStore:
                 else:
                     path.rename(aside)
         for path in self._entries():
-            if re.fullmatch(r"\d+(\.removed|\.orbax-checkpoint-tmp.*)?", path.name) and not self._is_whole(
-                path
-            ):
+            if _OURS.fullmatch(path.name) and not self._is_whole(path):
                 path.rmtree()
 
     def prune(self, keep: int | None) -> None:
@@ -303,43 +214,3 @@ def _copy_folder(source: epath.Path, destination: epath.Path) -> None:
             _copy_folder(path, destination / path.name)
         else:
             path.copy(destination / path.name)
-
-
-def check_shapes(
-    wanted: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...]], subject: str
-) -> None:
-    """Refuses arrays that are missing, left over or of another shape, and lists them."""
-    faults = [
-        f"  {name}: stored {found.get(name, 'nothing')}, needs {wanted.get(name, 'nothing')}"
-        for name in sorted({*wanted, *found})
-        if wanted.get(name) != found.get(name)
-    ]
-    if faults:
-        listed = "\n".join(faults[:20]) + (f"\n  and {len(faults) - 20} more" if len(faults) > 20 else "")
-        raise UserError(
-            f"{subject} do not fit this configuration:\n{listed}\nUse the settings they were made with."
-        )
-
-
-def _flatten(tree: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/array"): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
-
-
-def checksum(tree: Any) -> int:
-    """Of all the arrays of a tree. It is the same on any mesh."""
-    return sum(map(int, jax.tree.leaves(jax.device_get(_inspect(tree)[0]))))
-
-
-@jax.jit
-def _inspect(tree: Any) -> tuple[Any, jax.Array]:
-    """Each array's checksum, which is the same on any mesh, and whether all values are finite."""
-
-    def of_array(x: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32).sum()
-
-    return jax.tree.map(of_array, tree), jnp.array(
-        [jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]
-    ).all()

@@ -14,11 +14,10 @@ from meshlm.data import Vocabularies
 from meshlm.data.reading.locations import as_path
 from meshlm.errors import UserError
 from meshlm.evaluation import Results
+from meshlm.formats import MODEL_FOLDER, NewerFormat
 from meshlm.mesh.hosts import from_every_host, on_chief
 from meshlm.training.checkpoints import CheckpointStore
 from meshlm.training.stored_files import atomic_text_file, only_writer
-
-FORMAT_VERSION = 1
 
 
 class ModelFolder:
@@ -44,20 +43,20 @@ class ModelFolder:
             )
         try:
             facts = json.loads(self._facts_file.read_bytes())
-            version = int(facts["format_version"])
+            MODEL_FOLDER.check(facts, self.path)
+        except NewerFormat:
+            raise
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self._facts_file} is damaged ({error}). Restore it from a copy.") from error
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has format version {version}, and this meshlm reads up to {FORMAT_VERSION}. "
-                "Upgrade meshlm."
-            )
         return facts
 
     def check_writable(self) -> None:
         """Refuses a folder in which a run would replace files that meshlm did not write."""
+        if self.exists():
+            self.facts()  # Refuses a newer version.
+            return
         # The vocabulary is written first, so it marks a folder whose first start was cut short.
-        if self.exists() or (self.path / "vocabulary" / "vocabulary.json").exists():
+        if (self.path / "vocabulary" / "vocabulary.json").exists():
             return
         names = ("config.gin", "operative_config.gin", "metrics.jsonl", "checkpoints")
         if taken := [name for name in names if (self.path / name).exists()]:
@@ -101,7 +100,7 @@ class ModelFolder:
         if not self.has_checkpoints():
             self._facts_file.unlink(missing_ok=True)
             vocabularies.save(self.path / "vocabulary")
-        facts = json.dumps({"format_version": FORMAT_VERSION, "training_data": data}) + "\n"
+        facts = json.dumps(MODEL_FOLDER.stamped({"training_data": data})) + "\n"
         files = {
             self.config_file: config,
             self.path / "operative_config.gin": operative_config,

@@ -32,7 +32,7 @@ def dump_graphs(step: TrainStep, batch: Features, folder: epath.PathLike) -> Non
     path.mkdir(parents=True, exist_ok=True)
     traced = jax.jit(forward).trace(state.weights, batch)
     (path / "forward.dot").write_text(as_dot(traced, {"weights": state.weights}, {"batch": batch}))
-    given = (state, {"batch": batch}, {"step": 0}, {"teacher": step.teacher})
+    given = (state, {"batch": batch}, {"step": 0}, {"seed": 0}, {"teacher": step.teacher})
     (path / "training.dot").write_text(as_dot(training, *given))
     (path / "training.hlo").write_text(training.lower().compile().as_text())
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from meshlm.data import prefetch
 from meshlm.data.batches import TrainingBatches
@@ -20,7 +19,6 @@ from meshlm.features import Features
 from meshlm.layers import Weights
 from meshlm.mesh.chips import peak_flops
 from meshlm.mesh.hosts import is_chief
-from meshlm.objectives import Outcome
 from meshlm.training.events import (
     Callback,
     Cancel,
@@ -168,31 +166,25 @@ class Loop:
                     self._validate()
 
     def _train_batch(self, data_seconds: float) -> None:
-        number = np.int32(self.progress.step)
-        given = (self.batch, number, np.uint32(self.step.seed % 2**32), self.step.teacher)
         if not self._compiled:
             with self.untimed():
-                self._compile(given)
-                self._averages.seconds_at_peak = self._seconds_at_peak()
-        outcome: Outcome
+                self._compile()
+        number = self.progress.step
         if self._split:
-            self._gradients, outcome = self.step.gradients(self.state.weights, *given)
+            self._gradients, outcome = self.step.gradients(self.state.weights, self.batch, number)
             self.output = outcome
             self._fire("on_update_start")
             self.state, update = self.step.apply(self.state, self._gradients, number)
         else:
-            self.state, outcome, update = self.step.whole(self.state, *given)
+            self.state, outcome, update = self.step.whole(self.state, self.batch, number)
             self.output = outcome
-        self._averages.add(self.progress.step + 1, outcome, update, data_seconds)
+        self._averages.add(number + 1, outcome, update, data_seconds)
 
-    def _compile(self, given: tuple[Any, ...]) -> None:
+    def _compile(self) -> None:
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.step.teacher)):
             raise UserError("The teacher has no weights yet. Assign them to the step's `teacher`.")
-        if self._split:
-            self.step.gradients.lower(self.state.weights, *given).compile()
-        else:
-            self.step.whole.lower(self.state, *given).compile()
-        self._compiled = True
+        self.step.trace(self.batch, gradients_only=self._split).lower().compile()
+        self._averages.seconds_at_peak, self._compiled = self._seconds_at_peak(), True
 
     def _seconds_at_peak(self) -> float | None:
         mesh = self.step.layout.mesh

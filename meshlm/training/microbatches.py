@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from meshlm.errors import UserError
 from meshlm.layers import Weights
 from meshlm.mesh import NamedTensor, constrain, is_named
-from meshlm.mesh.layout import active_layout
+from meshlm.mesh.active import active_layout
 from meshlm.mesh.manual import on_each_replica
 from meshlm.objectives import Mean, Outcome
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshlm.errors import UserError, require_positive
+from meshlm.errors import UserError, require_at_least, require_positive
 from meshlm.evaluation.metrics import perplexity
 from meshlm.objectives import Outcome
 from meshlm.training.step import Update
@@ -47,8 +47,7 @@ class Timetable:
         require_positive(epochs=self.epochs, log_period=self.log_period, eval_period=self.eval_period)
         if (self.train_steps is None) == (self.epochs is None):
             raise UserError("Set one of train_steps and epochs, and leave the other None.")
-        if (self.train_steps or 0) < 0:
-            raise UserError(f"train_steps must be 0 or more, not {self.train_steps}.")
+        require_at_least(0, train_steps=self.train_steps)
 
     def total_steps(self, batches_in_epoch: Callable[[int], int]) -> int:
         if self.train_steps is not None:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,19 +12,17 @@ import numpy as np
 import optax
 from flax import nnx
 
-from meshlm.errors import UserError, require_fraction, require_positive
+from meshlm.errors import UserError
 from meshlm.features import Features
 from meshlm.layers import Randomness, Weights, weights_of, with_weights
 from meshlm.mesh import Layout, arange, where
 from meshlm.models import Model
-from meshlm.objectives import Likelihood, Objective, Outcome, Step
-from meshlm.optimizers import Optimizer, Schedule
+from meshlm.objectives import Outcome, Step, Teacher
 from meshlm.optimizers.schedules import value_at
 from meshlm.training.fine_tuning import trainable
-from meshlm.training.microbatches import accumulate_gradients, count_microbatches
+from meshlm.training.microbatches import accumulate_gradients
 from meshlm.training.norms import layer_norms
-
-Differentiate = Callable[[Weights, Features], tuple[Weights, Outcome]]
+from meshlm.training.optimization import Optimization
 
 # By platform. This scheduler moves collectives so that they overlap with products, as a TPU's does unasked.
 _COMPILER_OPTIONS = {"gpu": {"xla_gpu_enable_latency_hiding_scheduler": True}}
@@ -51,77 +48,20 @@ class Update(NamedTuple):
     gradient_norm: jax.Array
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Optimization:
-    """How a batch becomes an update.
+class _Given(NamedTuple):
+    """What a step depends on besides its state and batch. None is compiled in, so seeds share a program."""
 
-    Attributes:
-        learning_rate: a number or a schedule.
-        schedule: a factor on the learning rate.
-        clip_norm: gradients are scaled down to this global norm, if it is set.
-        num_microbatches: how many parts a batch is computed in. It changes memory and not results.
-        tokens_per_microbatch_per_replica: chooses that number from a budget instead.
-        frozen: shell patterns for weights that are not trained, such as "embedding" or "decoder/[01]".
-        unfrozen: exceptions to those, and to LoRA.
-        average_decay: keeps an exponential average of the weights, which is then what is evaluated and used.
-        log_norms: log the norms of each layer's weights, gradients and output.
-        differentiate: replaces the differentiable step. It is called, while tracing, with the standard one
-            (a function from weights and features to gradients and an outcome), the weights that are trained,
-            and the features.
-    """
-
-    optimizer: Optimizer
-    learning_rate: float | Schedule
-    schedule: float | Schedule = 1.0
-    objective: Objective = dataclasses.field(default_factory=Likelihood)
-    clip_norm: float | None = None
-    num_microbatches: int | None = None
-    tokens_per_microbatch_per_replica: int | None = None
-    frozen: Sequence[str] = ()
-    unfrozen: Sequence[str] = ()
-    average_decay: float | None = None
-    log_norms: bool = False
-    differentiate: Callable[[Differentiate, Weights, Features], tuple[Weights, Outcome]] | None = None
-
-    def __post_init__(self) -> None:
-        if not callable(self.learning_rate) and self.learning_rate < 0:
-            raise UserError(f"learning_rate must be 0 or more, not {self.learning_rate}.")
-        if isinstance(self.frozen, str) or isinstance(self.unfrozen, str):
-            raise UserError("Optimization.frozen and unfrozen are lists of patterns, such as ['embedding'].")
-        require_fraction(average_decay=self.average_decay or 0)
-        require_positive(
-            clip_norm=self.clip_norm,
-            num_microbatches=self.num_microbatches,
-            tokens_per_microbatch_per_replica=self.tokens_per_microbatch_per_replica,
-        )
-
-    def microbatches(self, batch_size: int, length: int, layout: Layout) -> int:
-        return count_microbatches(
-            batch_size,
-            length,
-            layout.ways("batch"),
-            count=self.num_microbatches,
-            tokens=self.tokens_per_microbatch_per_replica,
-        )
-
-    def rows_at_once(self, batch_size: int, length: int, replicas: int) -> int:
-        """About the rows of one microbatch, also where the batch does not divide."""
-        if self.tokens_per_microbatch_per_replica is not None:
-            return min(batch_size, replicas * max(1, self.tokens_per_microbatch_per_replica // length))
-        return max(1, batch_size // (self.num_microbatches or 1))
+    number: Any
+    seed: Any
+    teacher: Weights | None
 
 
 class TrainStep:
     """One model's training step under one layout: whole, or in two halves for callbacks to come between.
 
-    Every function takes `number`, the steps done so far. `whole` and `apply` use up the state they are given.
-    `whole` and `gradients` may then be given a `seed`, which is not compiled in, so that seeds share a
-    program; and last the `teacher`.
+    `number` is the steps done so far. `whole` and `apply` use up the state that they are given.
 
     Attributes:
-        whole: (state, features, number) to (state, outcome, update).
-        gradients: (weights, features, number) to (gradients, outcome).
-        apply: (state, gradients, number) to (state, update).
         abstract_state: the state's shapes and shardings.
         trainable: the paths of the weights that have gradients, each with any mask over its blocks.
         teacher: the weights of the objective's teacher, if it has one. Until they are set, only their shapes.
@@ -136,96 +76,77 @@ class TrainStep:
             self.model = nnx.clone(model)
             self.model.log_activations = True
         self.trainable = trainable(model, optimization.frozen, optimization.unfrozen)
-        self.teacher = _abstract_teacher(optimization.objective, layout)
+        self.teacher = _abstract_weights(optimization.teacher, layout) if optimization.teacher else None
         weights = weights_of(model)
         shapes = TrainState(weights, *jax.eval_shape(self._new_state, weights))
         self._shardings = TrainState(*map(layout.stored_shardings, shapes))
         self.abstract_state = layout.abstract(shapes)
-        weight_shardings = self._trained(self._shardings.weights)
         jit = functools.partial(jax.jit, compiler_options=compiler_options(layout.platform) or None)
         # Left to itself the compiler may return the state under other shardings, and then compile again.
-        self.whole = jit(self._whole, donate_argnums=0, out_shardings=(self._shardings, None, None))
-        self.gradients = jit(self._gradients, out_shardings=(weight_shardings, None))
-        self.apply = jax.jit(self._apply, donate_argnums=0, out_shardings=(self._shardings, None))
+        self._jit_whole = jit(self._whole, donate_argnums=0, out_shardings=(self._shardings, None, None))
+        self._jit_gradients = jit(
+            self._gradients, out_shardings=(self._trained(self._shardings.weights), None)
+        )
+        self._jit_apply = jax.jit(self._apply, donate_argnums=0, out_shardings=(self._shardings, None))
 
     def start_from(self, weights: Weights) -> TrainState:
         """These weights, with a new optimizer state that is split as they are."""
         return TrainState(weights, *jax.jit(self._new_state, out_shardings=self._shardings[1:])(weights))
 
-    def _new_state(self, weights: Weights) -> tuple[Any, Weights | None]:
-        options, trained = self.optimization, self._trained(weights)
-        average = jax.tree.map(jnp.copy, trained) if options.average_decay else None
-        return options.optimizer(0.0).init(trained), average
+    def whole(self, state: TrainState, features: Features, number: int) -> tuple[TrainState, Outcome, Update]:
+        return self._jit_whole(state, features, self._given(number))
 
-    def _trained(self, weights: Weights) -> Weights:
-        return {path: weights[path] for path in self.trainable}
+    def gradients(self, weights: Weights, features: Features, number: int) -> tuple[Weights, Outcome]:
+        return self._jit_gradients(weights, features, self._given(number))
 
-    def _masked(self, changes: Weights) -> Weights:
-        """Zero in the blocks that are frozen."""
-        return {
-            path: x if (mask := self.trainable[path]) is None else where(mask, x, 0.0).transpose(*x.names)
-            for path, x in changes.items()
-        }
+    def apply(self, state: TrainState, gradients: Weights, number: int) -> tuple[TrainState, Update]:
+        return self._jit_apply(state, gradients, np.int32(number))
 
-    def trace(self, features: Features) -> Any:
-        """Traces the whole step for a batch or its shapes. That checks the layout, and compiles nothing."""
-        return self.whole.trace(self.abstract_state, features, np.int32(0), None, self.teacher)
+    def trace(self, features: Features, *, gradients_only: bool = False) -> Any:
+        """Traces the step for a batch or its shapes. That checks the layout, and compiles nothing.
+
+        Its inputs are the state (or its weights), the features, the number, the seed and the teacher.
+        """
+        if gradients_only:
+            return self._jit_gradients.trace(self.abstract_state.weights, features, self._given(0))
+        return self._jit_whole.trace(self.abstract_state, features, self._given(0))
+
+    def _given(self, number: int) -> _Given:
+        return _Given(np.int32(number), np.uint32(self.seed % 2**32), self.teacher)
 
     def _whole(
-        self,
-        state: TrainState,
-        features: Features,
-        number: Any,
-        seed: Any = None,
-        teacher: Weights | None = None,
+        self, state: TrainState, features: Features, given: _Given
     ) -> tuple[TrainState, Outcome, Update]:
-        gradients, outcome = self._gradients(state.weights, features, number, seed, teacher)
-        state, update = self._apply(state, gradients, number)
+        gradients, outcome = self._gradients(state.weights, features, given)
+        state, update = self._apply(state, gradients, given.number)
         return state, outcome, update
 
-    def _gradients(
-        self,
-        weights: Weights,
-        features: Features,
-        number: Any,
-        seed: Any = None,
-        teacher: Weights | None = None,
-    ) -> tuple[Weights, Outcome]:
-        seed = self.seed if seed is None else seed
-        standard = functools.partial(
-            self._differentiate, every=weights, number=number, seed=seed, teacher=teacher
-        )
-        replacement, trained = self.optimization.differentiate, self._trained(weights)
+    def _gradients(self, weights: Weights, features: Features, given: _Given) -> tuple[Weights, Outcome]:
+        options = self.optimization
+
+        def run(trained: Weights, microbatch: tuple[Features, Randomness]) -> Outcome:
+            features, randomness = microbatch
+            step = Step(given.number, self.total_steps, randomness, given.teacher)
+            return options.objective(with_weights(self.model, weights | trained), features, step)
+
+        def differentiate(trained: Weights, features: Features) -> tuple[Weights, Outcome]:
+            rows = features["targets"].shape["batch"]
+            length = max(x.shape.get("length", 1) for x in features.values())
+            randomness = Randomness.seeded(given.seed).fold(given.number, arange("batch", rows))
+            count = options.microbatches(rows, length, self.layout)
+            return accumulate_gradients(run, trained, (dict(features), randomness), count)
+
         with self.layout.active():
-            gradients, outcome = (
-                replacement(standard, trained, features) if replacement else standard(trained, features)
-            )
+            if options.differentiate:
+                gradients, outcome = options.differentiate(differentiate, self._trained(weights), features)
+            else:
+                gradients, outcome = differentiate(self._trained(weights), features)
         gradients = self._masked(gradients)
-        if self.optimization.log_norms:
-            norms = layer_norms(self.model, weights, "weight_norm") | layer_norms(
-                self.model, gradients, "gradient_norm"
-            )
+        if options.log_norms:
+            norms = layer_norms(self.model, weights, "weight_norm")
+            norms |= layer_norms(self.model, gradients, "gradient_norm")
             outcome = dataclasses.replace(outcome, metrics=outcome.metrics | norms)
         return gradients, outcome
-
-    def _differentiate(
-        self,
-        weights: Weights,
-        features: Features,
-        every: Weights,
-        number: Any,
-        seed: Any,
-        teacher: Weights | None,
-    ) -> tuple[Weights, Outcome]:
-        def run(weights: Weights, batch: tuple[Features, Randomness]) -> Outcome:
-            step = Step(number, self.total_steps, batch[1], teacher)
-            return self.optimization.objective(with_weights(self.model, every | weights), batch[0], step)
-
-        batch_size = features["targets"].shape["batch"]
-        length = max(x.shape.get("length", 1) for x in features.values())
-        randomness = Randomness.seeded(seed).fold(number, arange("batch", batch_size))
-        count = self.optimization.microbatches(batch_size, length, self.layout)
-        return accumulate_gradients(run, weights, (dict(features), randomness), count)
 
     def _apply(self, state: TrainState, gradients: Weights, number: Any) -> tuple[TrainState, Update]:
         options = self.optimization
@@ -243,6 +164,21 @@ class TrainStep:
             average = jax.tree.map(lambda old, new: old + share * (new - old), state.average, trained)
         return TrainState(state.weights | trained, optimizer_state, average), Update(rate, norm)
 
+    def _new_state(self, weights: Weights) -> tuple[Any, Weights | None]:
+        options, trained = self.optimization, self._trained(weights)
+        average = jax.tree.map(jnp.copy, trained) if options.average_decay else None
+        return options.optimizer(0.0).init(trained), average
+
+    def _trained(self, weights: Weights) -> Weights:
+        return {path: weights[path] for path in self.trainable}
+
+    def _masked(self, changes: Weights) -> Weights:
+        """Zero in the blocks that are frozen."""
+        return {
+            path: x if (mask := self.trainable[path]) is None else where(mask, x, 0.0).transpose(*x.names)
+            for path, x in changes.items()
+        }
+
 
 def compiler_options(platform: str | None) -> dict[str, Any]:
     """The step's options for XLA, less those that the user has set in XLA_FLAGS."""
@@ -250,9 +186,7 @@ def compiler_options(platform: str | None) -> dict[str, Any]:
     return {name: x for name, x in _COMPILER_OPTIONS.get(platform or "", {}).items() if name not in flags}
 
 
-def _abstract_teacher(objective: Objective, layout: Layout) -> Weights | None:
-    if (teacher := getattr(objective, "teacher", None)) is None:
-        return None
+def _abstract_weights(teacher: Teacher, layout: Layout) -> Weights:
     weights = weights_of(teacher.model)
     try:
         return layout.abstract(weights)

@@ -9,7 +9,7 @@ from flax import nnx
 
 from meshlm.layers import weight
 from meshlm.mesh import Shape, einsum, lift, where
-from meshlm.mesh.layout import rounded_up
+from meshlm.mesh.active import rounded_up
 
 _made = itertools.count()
 

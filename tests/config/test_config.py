@@ -124,9 +124,3 @@ def test_values_and_operative_text_have_the_defaults_of_what_was_built():
     ]
     operative = make_config(saved=config.operative_text())
     assert list(map(str, operative.statements)) == ["hot = 7", "Oven.degrees = %hot", "Oven.fan = False"]
-
-
-def test_differences_ignore_spelling():
-    old = make_config("rate = 1e-3\nBakery.oven = @toys.Oven()\nsize = 1\ngone = 'a'")
-    new = make_config("rate = 0.001\ntoys.Bakery.oven = @Oven()\nsize = 2\nadded = None")
-    assert old.differences(new) == [("size", "1", "2"), ("gone", "'a'", None), ("added", None, "None")]

@@ -155,6 +155,6 @@ def test_saving_keeps_values_and_first_origins(write):
     assert original.to_text().startswith("import tests.config.toys\n")
     write("config.gin", original.to_text())
     saved = toys.Config(read_saved("config.gin"))
-    assert saved.differences(original) == []
+    assert {x.key: x.parsed for x in saved.statements} == {x.key: x.parsed for x in original.statements}
     assert summary(saved.statements)[0][1:] == ("config.gin:3 (from mine.gin:2)", "saved")
     assert saved.to_text() == original.to_text()

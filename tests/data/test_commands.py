@@ -44,7 +44,7 @@ def test_urls_are_saved_as_they_are_and_paths_in_full(tmp_path, monkeypatch):
     ],
 )
 def test_a_saved_tpu_mesh_is_replaced_only_if_it_does_not_fit(saved, given, expected):
-    text = f"mesh_shape = @tpu_mesh_shape()\ntpu_mesh_shape.tpu_topology = %topology\ntopology = {saved!r}"
+    text = f"mesh_shape = @tpu_mesh_shape()\ntpu_mesh_shape.topology = %topology\ntopology = {saved!r}"
     own = read_bindings([f"topology = {given!r}"] if given else [])
     written = assembly.assemble(read_text(text, name="config.gin", kind=Kind.SAVED), own)
     assert Config(assembly.with_mesh_that_fits(written)).get("mesh_shape").value == expected

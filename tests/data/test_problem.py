@@ -95,7 +95,7 @@ def test_holdout_takes_the_end_of_a_stream_and_yields_to_a_file(write):
 def test_examples_are_raw_and_numbered_as_in_batches(write):
     problem = Problem(
         source=TsvFiles(),
-        vocabulary=Words(max_size=4),
+        vocabulary=Words(size=4),
         input_vocabulary=Bytes(),
         train_file=write("train", ["a\tx  rare", "", "b\tx"]),
         task_prefix="t ",
@@ -107,7 +107,7 @@ def test_examples_are_raw_and_numbered_as_in_batches(write):
 
 def test_report(dataset):
     lines = ["a a <unk>\ta", "", "a b\ta b a a a", "\ta"]
-    data = dataset(lines, source=TsvFiles(), vocabulary=Words(max_size=4), sequence_length=4, rows="padded")
+    data = dataset(lines, source=TsvFiles(), vocabulary=Words(size=4), sequence_length=4, rows="padded")
     report = json.loads(json.dumps(dataclasses.asdict(data.report())))
     assert report["features"].pop("inputs") == {
         "tokens": 8,

@@ -24,6 +24,7 @@ from meshlm.data import (
 )
 from meshlm.data.cache import corpora, storage
 from meshlm.data.cache.corpora import Team
+from meshlm.data.problem.datasets import tokenize_share
 from meshlm.errors import UserError
 from tests.data.unpacking import joined
 
@@ -83,7 +84,7 @@ def problem(write, tmp_path, host):
             {"inputs": f"in {n}", "targets": ["a", f"w{n % 9} <unk>"][: 1 + n % 2]} for n in range(20 + file)
         ]
         write(f"train/{file}", ["", *map(json.dumps, records)])
-    settings = {"source": JsonLinesFiles(), "vocabulary": Words(max_size=8), "sequence_length": 8}
+    settings = {"source": JsonLinesFiles(), "vocabulary": Words(size=8), "sequence_length": 8}
     return Problem(train_file=str(tmp_path / "train/*"), **settings)
 
 
@@ -136,7 +137,7 @@ def test_hosts_divide_the_work_if_they_share_a_cache(problem, host, in_parts, bu
     expected, store = contents(problem), bucket / "cache" if shared == "store" else None
     in_parts()
     host("one", store)
-    problem.tokenize_share(problem.build_vocabularies(), Team(1, 2))
+    tokenize_share(problem, problem.build_vocabularies(), Team(1, 2))
     assert in_parts() == [2, 4, 6]
     host("one" if shared == "folder" else "other", store)
     assert contents(problem, Team(0, 2)) == expected

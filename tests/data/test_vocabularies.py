@@ -140,7 +140,7 @@ def test_too_few_pieces_says_how_many_are_needed(prose):
 def test_words_are_ranked_by_count_then_alphabet(write):
     texts = ["b a <unk> c c", "d  c\ta b <unk> <unk>"]
     assert Words().build(texts).encode("<unk> c a b d new") == [2, 3, 4, 5, 6, 2]
-    assert Words(max_size=5).build(texts).encode("c a b") == [3, 4, 2]
+    assert Words(size=5).build(texts).encode("c a b") == [3, 4, 2]
     assert Words(min_count=2).build(texts).encode("b d") == [5, 2]
     assert Words(file=write("words", ["z", "<unk>", "", "a"])).build(texts).encode("z a c") == [3, 4, 2]
     with pytest.raises(UserError, match="line 3: 'z' is also on line 1"):

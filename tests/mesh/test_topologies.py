@@ -9,7 +9,7 @@ from meshlm.mesh.rules import parse_mesh_shape
 from meshlm.mesh.topologies import arrange, parse_topology, tpu_mesh_shape
 from tests import tiny
 
-CASES = tiny.reference("layouts")["tpu_mesh_shape"]
+CASES = [each for each in tiny.reference("layouts")["tpu_mesh_shape"] if not each["ensemble_parallelism"]]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -19,7 +19,7 @@ def test_meshes_agree_with_mesh_tensorflow_where_it_uses_every_core(case):
 
     name = case["tpu_topology"]
     cores = next(size(x) for x in CASES if x["tpu_topology"] == name and x["model_parallelism"] == 1)
-    arguments = (name, case["model_parallelism"], case["ensemble_parallelism"])
+    arguments = (name, case["model_parallelism"])
     if size(case) == cores:
         assert [list(axis) for axis in parse_mesh_shape(tpu_mesh_shape(*arguments)).items()] == case["result"]
     else:

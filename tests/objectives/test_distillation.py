@@ -80,7 +80,8 @@ def test_layout_and_microbatches_do_not_change_the_gradients():
     def gradients(layout, count):
         weights, taught = tiny.placed_weights(student, layout), tiny.placed_weights(teacher, layout, seed=1)
         step = step_for(student, teacher, layout, num_microbatches=count)
-        return step.gradients(weights, layout.place(tiny.packed_rows(4, 8)), 0, None, taught)
+        step.teacher = taught
+        return step.gradients(weights, layout.place(tiny.packed_rows(4, 8)), 0)
 
     sharded = make_layout("batch:2,model:4", parameter_layout_rules="d_model:batch")
     tiny.assert_trees_close(gradients(sharded, 2), gradients(tiny.one_device(), 1))

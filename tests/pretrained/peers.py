@@ -62,7 +62,7 @@ def opened(source, *bindings, vocabulary=None):
     if isinstance(source, str) or hasattr(source, "is_dir"):
         source = open_pretrained(str(source), vocabulary)
     settings = Settings(gin_params=["init_checkpoint = 'source'", ONE_DEVICE, *bindings])
-    run = Run(None, settings, stored=False, origin=from_pretrained(source, "source"))
+    run = Run(settings, origin=from_pretrained(source, "source"))
     return run, run.origin.load(run.abstract_weights())
 
 

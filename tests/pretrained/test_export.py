@@ -23,7 +23,7 @@ def built(model_file, *bindings, vocabulary=None):
     settings = Settings(
         gin_files=[f"gin/models/{model_file}.gin"], gin_params=[*SIZES, peers.ONE_DEVICE, *bindings]
     )
-    run = Run(None, settings, stored=False)
+    run = Run(settings)
     run.vocabularies = Vocabularies(*[vocabulary or IdVocabulary(16)] * 2)
     return run
 
@@ -162,7 +162,7 @@ def test_a_fine_tuned_model_exports_from_the_command_line(transformers, tmp_path
     assert peers.command(capsys, *export, "--checkpoint=1")["step"] == 1
     assert "already exists" in peers.command(capsys, *export, fails=True)
 
-    run, model = Run(ModelFolder(folder), Settings(), stored=True), peers.load(transformers, exported)
+    run, model = Run(Settings(), ModelFolder(folder)), peers.load(transformers, exported)
     prompt = transformers.AutoTokenizer.from_pretrained(exported)("A dog", return_tensors="pt")
     ids, weights = ByteVocabulary().encode("A dog"), run.weights(1)[0]
     theirs = peers.their_logits(model, None, prompt.input_ids[0].tolist())

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from meshlm.config.assembly import Settings
+from meshlm.config.evaluating import make_evaluator
 from meshlm.config.run import Run
 from meshlm.pretrained import Export, open_hugging_face
 from meshlm.pretrained.tokenizer_export import as_tokenizer
@@ -55,7 +56,7 @@ def test_a_published_model(transformers, offered, from_hub, tmp_path, name):
             f"mesh_shape = '{mesh}'",
             "LayerStack.scan = True",
         ]
-        run = Run(None, Settings(gin_params=bindings), stored=False)
+        run = Run(Settings(gin_params=bindings))
         weights = run.origin.load(run.abstract_weights())
         ours = peers.our_logits(run, weights, inputs, targets)
         np.testing.assert_allclose(log_softmax(ours), log_softmax(logits), atol=1e-3, rtol=0)
@@ -84,7 +85,7 @@ def test_the_perplexity_of_gpt2_on_four_windows_of_wikitext(from_hub, corpora, t
     ]
     bindings += ["sequence_length = 1024", "batch_size = 1", "LayerStack.scan = True"]
     run, weights = peers.opened(from_hub("openai-community/gpt2"), *bindings)
-    metrics = run.evaluator("test")(weights).metrics
+    metrics = make_evaluator(run, "test")(weights).metrics
     assert (metrics["tokens"], metrics["perplexity"]) == (4 * 1023, pytest.approx(26.70, abs=0.005))
 
 
@@ -99,7 +100,7 @@ def test_t5_decodes_sentinels_and_unknowns_and_hides_padding(from_hub, name):
 def test_unknown_characters_are_reported_before_training(from_hub, tmp_path):
     (tmp_path / "pairs.tsv").write_text("a { b < c\tErdős\n", encoding="utf-8")
     bindings = [f"init_checkpoint = '{from_hub(T5_MODELS[0])}'", f"train_file = '{tmp_path / 'pairs.tsv'}'"]
-    run = Run(None, Settings(gin_params=[*bindings, "Problem.source = @TsvFiles()"]), stored=False)
+    run = Run(Settings(gin_params=[*bindings, "Problem.source = @TsvFiles()"]))
     inputs, targets = run.dataset("train").warnings()
     assert inputs.endswith(("'{', '<'.", "'<', '{'."))
     assert targets.endswith("'ő'.")

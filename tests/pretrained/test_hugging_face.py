@@ -168,12 +168,12 @@ def test_a_fine_tune_inherits_the_model_and_vocabulary_and_not_the_task(llama, t
     folder = tmp_path / "model"
     task = ["--gin.Problem.source=@TsvFiles()", "--gin.Problem.task_prefix=a b ", "--gin.beam_size=3"]
     peers.command(capsys, "import", llama, f"--model_dir={folder}", *task, "--gin.LayerStack.scan=True")
-    imported = Run(ModelFolder(folder), Settings(), stored=True)
+    imported = Run(Settings(), ModelFolder(folder))
     assert (imported.experiment.problem.task_prefix, imported.model.decoder.scan) == ("a b ", True)
 
     def fine_tune(source, *bindings):
         bindings = [f"init_checkpoint = '{source}'", *bindings]
-        return Run(None, Settings(gin_files=["gin/runs/quickstart.gin"], gin_params=bindings), stored=False)
+        return Run(Settings(gin_files=["gin/runs/quickstart.gin"], gin_params=bindings))
 
     for source in (folder, llama):
         run = fine_tune(source, "LayerStack.scan = False", "dropout_rate = 0.3", "num_layers = 2")

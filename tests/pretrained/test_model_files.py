@@ -24,7 +24,7 @@ T5_SIZES = {
 
 def model_of(name, *bindings):
     bindings = ["Problem.vocabulary = @Ids()", "Ids.size = 32100", *bindings]
-    return Run(None, Settings(gin_files=[f"gin/models/{name}.gin"], gin_params=bindings), stored=False).model
+    return Run(Settings(gin_files=[f"gin/models/{name}.gin"], gin_params=bindings)).model
 
 
 def parameters(model):

@@ -122,7 +122,7 @@ def test_the_tensorflow_checkpoint_imports(open_reference, tmp_path, capsys):
     folder = tmp_path / "model"
     layout = "--gin.mesh_shape=batch:2,model:4"
     peers.command(capsys, "import", CHECKPOINT, f"--model_dir={folder}", "--vocabulary=ids", layout)
-    run = Run(ModelFolder(folder), Settings(gin_params=[peers.ONE_DEVICE]), stored=True)
+    run = Run(Settings(gin_params=[peers.ONE_DEVICE]), ModelFolder(folder))
     tiny.assert_trees_close(run.weights()[0], peers.opened(open_reference("b_t5_1_0"))[1], tolerance=0)
 
     decode = tiny.reference("models/b_t5_1_0")["decode"]
@@ -151,7 +151,7 @@ def test_fine_tuning_takes_the_vocabulary_from_the_problem_and_resumes(tmp_path,
 
     flags += ["--gin.Problem.vocabulary=@Ids()", "--gin.Ids.size=40", "--gin.learning_rate=1e-6"]
     assert peers.command(capsys, "train", *flags)["final_step"] == 1
-    run = Run(ModelFolder(tmp_path / "run"), Settings(), stored=True)
+    run = Run(Settings(), ModelFolder(tmp_path / "run"))
     table = np.asarray(run.weights()[0]["embedding/table"].array)
     np.testing.assert_allclose(table, variables("b_t5_1_0")["shared/embedding"], atol=1e-5)
     assert (run.vocabularies.targets.size, run.model.embedding.size) == (40, 128)

@@ -172,7 +172,7 @@ def test_the_planned_batch_has_the_real_ones_features_and_is_no_smaller(tmp_path
     lines = (f"{' '.join(f'word{n + k}' for k in range(15))}\t{'ab'[n % 2]}\n" for n in range(60))
     (tmp_path / "text").write_text("".join(lines))
     bindings = [*bindings, f"train_file = '{tmp_path / 'text'}'", "batch_size = 16"]
-    run = Run(None, Settings(gin_files=[f"gin/runs/{name}.gin"], gin_params=bindings), stored=False)
+    run = Run(Settings(gin_files=[f"gin/runs/{name}.gin"], gin_params=bindings))
     with run.config.active():
         planned = subject_of(run).features
         real = next(iter(run.dataset("train").training_batches(16, 0).epoch(0)))

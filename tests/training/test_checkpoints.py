@@ -8,7 +8,7 @@ from meshlm import layers
 from meshlm.errors import UserError
 from meshlm.mesh import make_layout
 from meshlm.training import CheckpointStore, Progress
-from meshlm.training.checkpoints import Rank
+from meshlm.training.checkpoint_files import Rank
 from tests import tiny
 
 MODEL = tiny.language_model()

@@ -12,7 +12,7 @@ from etils import epath
 from meshlm.config.assembly import Settings
 from meshlm.config.fitting import train
 from meshlm.errors import UserError
-from meshlm.training import stored_files
+from meshlm.training import checkpoint_files, checkpoints, stored_files
 from meshlm.training.folder import ModelFolder
 
 
@@ -36,7 +36,8 @@ def bucket(tmp_path, monkeypatch):
         forbid(os, name, lambda path, *_: inside(path) and os.path.isdir(path))
     forbid(filelock, "FileLock", lambda path, *_: inside(path))
     forbid(Path, "open", lambda path, mode="r", *_: inside(path) and "a" in mode)
-    monkeypatch.setattr(stored_files, "is_url", inside)
+    for module in (stored_files, checkpoints, checkpoint_files):
+        monkeypatch.setattr(module, "is_url", inside)
     monkeypatch.setattr(stored_files, "_LEASE_SECONDS", 0.1)
     return root
 

@@ -52,7 +52,7 @@ def twenty_losses(kind, layout_name, microbatches):
             state, layout.place(tiny.packed_rows(32, 8, keys, number % 2)), np.int32(number)
         )
         losses.append(float(outcome.loss()))
-    assert step.whole._cache_size() == 1, "the step compiled more than once"
+    assert step._jit_whole._cache_size() == 1, "the step compiled more than once"
     return losses
 
 
@@ -184,11 +184,12 @@ def test_replicas_exchange_gradients_once_and_not_for_each_microbatch(mesh):
         num_layers=1, attention={"kernel": "blockwise"}, embedding={"tokens_at_once": 8}
     )
     layout, batch = make_layout(mesh), tiny.packed_rows(16, 8)
-    arguments = (tiny.placed_weights(model, layout), layout.place(batch), 0)
-    compiled = make_step(model, layout, num_microbatches=2).gradients.lower(*arguments).compile()
-    expected = make_step(tiny.language_model(num_layers=1), tiny.one_device()).gradients
+    step, features = make_step(model, layout, num_microbatches=2), layout.place(batch)
+    compiled = step.trace(features, gradients_only=True).lower().compile()
+    plain = make_step(tiny.language_model(num_layers=1), tiny.one_device())
     tiny.assert_trees_close(
-        compiled(*arguments), expected(tiny.random_weights(model), tiny.features(batch), 0)
+        step.gradients(tiny.placed_weights(model, layout), features, 0),
+        plain.gradients(tiny.random_weights(model), tiny.features(batch), 0),
     )
     sums = [line for line in compiled.as_text().splitlines() if " all-reduce(" in line]
     in_loops = [line for line in sums if "/while/" in line]

@@ -101,15 +101,6 @@ class Config:
             for each in statements
         ]
 
-    def differences(self, other: "Config") -> list[tuple[str, str | None, str | None]]:
-        """Returns (key, value here, value in `other`) where they differ, as gin text or None if unset."""
-        pairs = ((key, self.get(key), other.get(key)) for key in self._in_force | other._in_force)
-        return [
-            (key, old.value if old else None, new.value if new else None)
-            for key, old, new in pairs
-            if old is None or new is None or old.parsed != new.parsed
-        ]
-
     def _resolve(self, value: Any) -> Any:
         def fill_in(leaf: Any) -> Any:
             macro = self.get(leaf.name) if isinstance(leaf, Macro) else None

@@ -98,8 +98,9 @@ def register(obj: Callable[..., Any], *, name: str | None = None, supplied: Sequ
 
     `supplied` names the parameters that its caller always passes, and that a gin file may not bind.
     """
-    name = name or obj.__name__
-    selector = f"{obj.__module__}.{name}"
+    # The full name of one of ours is like `meshlm.RMSNorm`, so that it can move to another module.
+    name, module = name or obj.__name__, "meshlm" if obj.__module__.startswith("meshlm.") else obj.__module__
+    selector = f"{module}.{name}"
     if _registered.get(selector) is obj:
         return
     if any(other.endswith(f".{name}") for other in _registered):
@@ -112,7 +113,7 @@ def register(obj: Callable[..., Any], *, name: str | None = None, supplied: Sequ
     call.__signature__ = _signature(obj)  # type: ignore[attr-defined]
     call.__name__ = call.__qualname__ = name
     with gin.unlock_config():
-        gin.external_configurable(call, name=name, module=obj.__module__, denylist=list(supplied))
+        gin.external_configurable(call, name=name, module=module, denylist=list(supplied))
     _registered[selector] = obj
 
 

@@ -21,11 +21,9 @@ from etils import epath
 
 from meshlm.data.reading.locations import as_path, is_url, open_bytes
 from meshlm.errors import UserError
+from meshlm.formats import CACHE_ENTRY, NewerFormat
 
 _logger = logging.getLogger(__name__)
-
-# Part of every key. Raise it when the same files, options and vocabulary would give another entry.
-FORMAT_VERSION = 1
 
 _MANIFEST = "manifest.json"
 _STORE_TICK = 2.0
@@ -70,7 +68,7 @@ class Entry:
 
     @property
     def folder(self) -> Path:
-        return cache_dir() / self.kind / digest([FORMAT_VERSION, self.key])
+        return cache_dir() / self.kind / digest(self.key)
 
     def is_whole(self) -> bool:
         return _is_whole(self.folder)
@@ -113,7 +111,7 @@ class Entry:
                 sizes[path.name] = path.stat().st_size
             if stored is not None and not fetched:
                 _publish(folder, stored, sizes)
-            (folder / _MANIFEST).write_text(json.dumps(sizes))
+            _write_manifest(folder, sizes)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -160,12 +158,7 @@ def _fetch(stored: epath.Path, folder: Path) -> bool:
     """Copies an entry from the object store, if it is whole there."""
     if not (stored / _MANIFEST).exists():
         return False
-    try:
-        sizes = json.loads((stored / _MANIFEST).read_bytes())
-        whole = all((stored / name).stat().length == size for name, size in sizes.items())
-    except (FileNotFoundError, ValueError):
-        whole = False
-    if not whole:
+    if (sizes := _listed_sizes(stored, lambda name: (stored / name).stat().length)) is None:
         _logger.warning("The cache entry %s is incomplete; building it again.", stored)
         return False
     for name in sizes:
@@ -178,15 +171,28 @@ def _publish(folder: Path, stored: epath.Path, sizes: dict[str, int]) -> None:
     stored.mkdir(parents=True, exist_ok=True)
     for name in sizes:
         epath.Path(folder / name).copy(stored / name, overwrite=True)
-    (stored / _MANIFEST).write_text(json.dumps(sizes))
+    _write_manifest(stored, sizes)
+
+
+def _write_manifest(folder: Path | epath.Path, sizes: dict[str, int]) -> None:
+    (folder / _MANIFEST).write_text(json.dumps(CACHE_ENTRY.stamped({"sizes": sizes})))
 
 
 def _is_whole(folder: Path) -> bool:
+    return _listed_sizes(folder, lambda name: (folder / name).stat().st_size) is not None
+
+
+def _listed_sizes(folder: Path | epath.Path, size_of: Callable[[str], int]) -> dict[str, int] | None:
+    """The files of an entry, or None unless each has the size that its manifest gives."""
     try:
-        sizes = json.loads((folder / _MANIFEST).read_text())
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
-        return False
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        CACHE_ENTRY.check(manifest, folder)
+        sizes = manifest["sizes"]
+        return sizes if all(size_of(name) == size for name, size in sizes.items()) else None
+    except NewerFormat as error:
+        raise UserError(f"{error} Or set MESHLM_CACHE_DIR to another folder.") from None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def file_digest(path: str) -> str:

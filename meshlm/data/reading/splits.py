@@ -201,10 +201,16 @@ def suffixes_of(source: Source) -> tuple[str, ...]:
 def settings_key(component: object) -> list[str]:
     """Returns what identifies a source or recipe in a cache key: its class, its settings, and its code.
 
-    The code matters while a researcher is editing it. The cache's format version covers meshlm's own.
+    The code matters while a researcher is editing it. The cache's format version covers meshlm's own, and
+    settings at their defaults are left out, so that a release can add one and keep its users' caches.
     """
-    kind = type(component)
-    settings = repr(sorted(vars(component).items())) if hasattr(component, "__dict__") else repr(component)
+    kind, settings = type(component), repr(component)
+    if hasattr(component, "__dict__"):
+        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+        defaults = {field.name: repr(field.default) for field in fields}
+        settings = repr(
+            sorted(each for each in vars(component).items() if repr(each[1]) != defaults.get(each[0]))
+        )
     key = [kind.__qualname__, settings]
     for base in kind.__mro__:
         if base.__module__.partition(".")[0] not in ("meshlm", "builtins", "typing", "abc"):

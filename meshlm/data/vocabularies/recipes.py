@@ -18,9 +18,8 @@ from meshlm.data.vocabularies.vocabulary import (
     RankedWordVocabulary,
     Vocabulary,
     WordVocabulary,
-    check_at_least,
 )
-from meshlm.errors import UserError, require_positive
+from meshlm.errors import UserError, require_at_least, require_positive
 
 # Splitting a huge line all at once would take ten times its size in memory.
 _WHOLE_WORDS = re.compile(r".{1,1000000}\S*", re.DOTALL)
@@ -41,7 +40,7 @@ class Bytes:
     extra_ids: int = 0
 
     def __post_init__(self) -> None:
-        check_at_least("Bytes.extra_ids", self.extra_ids, 0)
+        require_at_least(0, extra_ids=self.extra_ids)
 
     def build(self, texts: Iterable[str]) -> Vocabulary:
         return ByteVocabulary(self.extra_ids)
@@ -53,18 +52,17 @@ class Words:
 
     Attributes:
         file: take the words from this file instead, one a line.
-        max_size: the most ids, counting padding, EOS and `<unk>`.
+        size: the most ids, counting padding, EOS and `<unk>`.
         min_count: rarer words are unknown.
     """
 
     file: str | None = None
-    max_size: int | None = None
+    size: int | None = None
     min_count: int = 1
 
     def __post_init__(self) -> None:
-        require_positive(**{"Words.min_count": self.min_count})
-        if self.max_size is not None:
-            check_at_least("Words.max_size", self.max_size, WordVocabulary.RESERVED + 1)
+        require_positive(min_count=self.min_count)
+        require_at_least(WordVocabulary.RESERVED + 1, size=self.size)
         if self.file is not None and self.min_count != 1:
             raise UserError("Words.min_count cannot apply to Words.file, which has no counts. Unset one.")
 
@@ -74,8 +72,8 @@ class Words:
 
     def build(self, texts: Iterable[str]) -> Vocabulary:
         words = self._ranked(texts) if self.file is None else _listed_words(self.file)
-        if self.max_size is not None:
-            del words[self.max_size - WordVocabulary.RESERVED :]
+        if self.size is not None:
+            del words[self.size - WordVocabulary.RESERVED :]
         if not words:
             cause = f"{self.file} lists none" if self.file else f"none occurs {self.min_count} times"
             raise UserError(f"The vocabulary has no words: {cause}. Check Words.file and Words.min_count.")
@@ -112,7 +110,7 @@ class RankedWords:
     learns = True
 
     def __post_init__(self) -> None:
-        check_at_least("RankedWords.size", self.size, 2)
+        require_at_least(2, size=self.size)
         require_positive(max_tokens=self.max_tokens)
 
     def build(self, texts: Iterable[str]) -> Vocabulary:
@@ -145,7 +143,7 @@ class SentencePiece:
 
     Attributes:
         file: use this `.model` file instead.
-        size: the most pieces to learn. A small text gives fewer.
+        size: the most pieces to learn, the 256 bytes included. A small text gives fewer.
         extra_ids: sentinels for span corruption, on top of the pieces.
         model_type: how to learn.
     """
@@ -156,8 +154,8 @@ class SentencePiece:
     model_type: Literal["bpe", "unigram"] = "bpe"
 
     def __post_init__(self) -> None:
-        check_at_least("SentencePiece.size, which includes the 256 bytes,", self.size, 260)
-        check_at_least("SentencePiece.extra_ids", self.extra_ids, 0)
+        require_at_least(260, size=self.size)
+        require_at_least(0, extra_ids=self.extra_ids)
         if self.model_type not in ("bpe", "unigram"):
             raise UserError(f"SentencePiece.model_type is {self.model_type!r}. Use 'bpe' or 'unigram'.")
 

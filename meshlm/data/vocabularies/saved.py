@@ -10,7 +10,6 @@ from meshlm.data.reading.locations import as_path
 from meshlm.data.vocabularies.subwords import SentencePieceVocabulary, TokenizersVocabulary
 from meshlm.data.vocabularies.vocabulary import (
     DESCRIPTION_FILE,
-    FORMAT_VERSION,
     ByteVocabulary,
     IdVocabulary,
     RankedWordVocabulary,
@@ -19,6 +18,7 @@ from meshlm.data.vocabularies.vocabulary import (
     WordVocabulary,
 )
 from meshlm.errors import UserError
+from meshlm.formats import VOCABULARY, NewerFormat
 
 _ATTRIBUTES_FILE = "attributes.json"
 _KINDS: dict[str, Any] = {
@@ -40,22 +40,19 @@ def load_vocabulary(folder: str | os.PathLike[str]) -> Vocabulary:
     path = as_path(folder)
     try:
         description = json.loads((path / DESCRIPTION_FILE).read_bytes())
-        version = description["format_version"]
-        if version <= FORMAT_VERSION:
-            kind = _KINDS[description["kind"]]
-            model = [(path / kind.model_file).read_bytes()] if kind.model_file else []
-            vocabulary = kind(*model, **description["options"])
-            if vocabulary.fingerprint != description["fingerprint"]:
-                raise ValueError("it has changed since it was saved")
-            return vocabulary
+        VOCABULARY.check(description, folder)
+        kind = _KINDS[description["kind"]]
+        model = [(path / kind.model_file).read_bytes()] if kind.model_file else []
+        vocabulary = kind(*model, **description["options"])
+        if vocabulary.fingerprint != description["fingerprint"]:
+            raise ValueError("it has changed since it was saved")
+        return vocabulary
+    except NewerFormat:
+        raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"The vocabulary in {folder} is missing or damaged ({error}). Restore it from a copy."
         ) from None
-    raise UserError(
-        f"The vocabulary in {folder} has format version {version}, and this meshlm reads up to "
-        f"{FORMAT_VERSION}. Upgrade meshlm."
-    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,9 +15,9 @@ import numpy as np
 from meshlm.data.cache.storage import digest
 from meshlm.data.ragged import Ragged
 from meshlm.data.reading.locations import as_path
-from meshlm.errors import UserError, require_positive
+from meshlm.errors import UserError, require_at_least, require_positive
+from meshlm.formats import VOCABULARY
 
-FORMAT_VERSION = 1
 DESCRIPTION_FILE = "vocabulary.json"
 UNKNOWN_WORD = "<unk>"
 EOS_WORD = "<eos>"
@@ -68,12 +68,9 @@ class Vocabulary(abc.ABC):
         path.mkdir(parents=True, exist_ok=True)
         if self.model_file:
             (path / self.model_file).write_bytes(self._model())
-        description = {
-            "format_version": FORMAT_VERSION,
-            "kind": self.kind,
-            "options": self._options(),
-            "fingerprint": self.fingerprint,
-        }
+        description = VOCABULARY.stamped(
+            {"kind": self.kind, "options": self._options(), "fingerprint": self.fingerprint}
+        )
         (path / DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n")
 
     def _options(self) -> dict[str, Any]:
@@ -99,17 +96,11 @@ def encode_example(vocabulary: Vocabulary, text: str, limit: int) -> tuple[list[
     return [*ids[: limit - 1], vocabulary.eos_id], len(ids) >= limit
 
 
-def check_at_least(name: str, value: int, minimum: int) -> None:
-    """For a bound other than 1, which `require_positive` checks."""
-    if value < minimum:
-        raise UserError(f"{name} is {value}, but must be at least {minimum}.")
-
-
 class ExtraIds:
     """T5's sentinels: ids added above a vocabulary's own, with `<extra_id_0>` the highest."""
 
     def __init__(self, first: int, count: int):
-        check_at_least("extra_ids", count, 0)
+        require_at_least(0, extra_ids=count)
         self._first = first
         self.ids = tuple(reversed(range(first, first + count)))
 

@@ -15,7 +15,7 @@ from meshlm.layers.kernels.operands import Operands, Options, Side
 from meshlm.layers.norms import soft_capped
 from meshlm.layers.randomness import dropout_by_counter
 from meshlm.mesh import NamedTensor, einsum, is_named, lift, take, where
-from meshlm.mesh.layout import no_layout
+from meshlm.mesh.active import no_layout
 
 HIDDEN = -1e30
 """The score of a pair that is masked. It is finite so that differences stay finite."""

@@ -12,7 +12,7 @@ from meshlm.layers.kernels import pallas
 from meshlm.layers.kernels.blockwise import blockwise
 from meshlm.layers.kernels.operands import Operands, Options
 from meshlm.mesh import NamedTensor
-from meshlm.mesh.layout import planning, ways
+from meshlm.mesh.active import planning, ways
 
 _logger = logging.getLogger(__name__)
 

@@ -16,7 +16,8 @@ from meshlm.data.vocabularies.vocabulary import DESCRIPTION_FILE
 from meshlm.errors import UserError
 from meshlm.research.sweep import record as sweep_record
 from meshlm.training import CheckpointStore
-from meshlm.training.checkpoints import DamagedCheckpoint, Record
+from meshlm.training.checkpoint_files import DamagedCheckpoint
+from meshlm.training.checkpoints import Record
 from meshlm.training.folder import ModelFolder
 
 _NOT_METRICS = re.compile(r"step|epoch|tokens|examples|capped_outputs|baseline_.*")

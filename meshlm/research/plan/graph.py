@@ -179,8 +179,8 @@ def trace_graph(subject: Subject, microbatches: int) -> Graph:
     traced = step.trace(batch)
     program = live_program(traced)
     inputs = [_value(each) for each in program.invars]
-    step_number = jax.ShapeDtypeStruct((), "int32", sharding=layout.sharding(Shape(), stored=True))
-    arguments = jax.tree.leaves((step.abstract_state, batch, step_number, step.teacher))
+    scalar = jax.ShapeDtypeStruct((), "int32", sharding=layout.sharding(Shape(), stored=True))
+    arguments = jax.tree.leaves((step.abstract_state, batch, scalar, scalar, step.teacher))
     for value, given in zip(inputs, arguments, strict=True):
         value.axes = _named_axes(given.sharding, len(value.sizes))
     block = _block(program, inputs)

@@ -121,11 +121,10 @@ def _mesh(run: Run, topology: Topology | None) -> Shape:
 def _vocabularies(run: Run, size: int | None, assumptions: list[str]) -> Vocabularies:
     problem = run.experiment.problem
     recipes = [recipe for recipe in (problem.input_vocabulary, problem.vocabulary) if recipe is not None]
-    trained = run.folder is not None and run.folder.has_checkpoints()
-    learned = not trained and not run.origin and any(getattr(each, "learns", False) for each in recipes)
+    learned = not run.begun and not run.origin and any(getattr(each, "learns", False) for each in recipes)
     if size is not None and not learned:
         raise UserError("This run's vocabulary is not learned from data, so drop --vocabulary_size.")
-    if trained:
+    if run.begun:
         return run.vocabularies
     if run.origin:
         known = run.origin.vocabularies
@@ -147,8 +146,8 @@ def _stand_in(recipe: Any, size: int | None, assumptions: list[str]) -> Vocabula
         reason = "as --vocabulary_size says"
     elif isinstance(recipe, SentencePiece):
         size, reason = recipe.size + recipe.extra_ids, "the most that its recipe allows"
-    elif isinstance(recipe, Words) and recipe.max_size:
-        size, reason = recipe.max_size, "the most that its recipe allows"
+    elif isinstance(recipe, Words) and recipe.size:
+        size, reason = recipe.size, "the most that its recipe allows"
     else:
         size, reason = _USUAL_VOCABULARY, "a guess. Pass --vocabulary_size for another"
     assumptions.append(

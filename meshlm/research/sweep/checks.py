@@ -77,7 +77,7 @@ def check_variants(grid: Grid, base: Settings, reach: Reach) -> list[Checked]:
 
 
 def _check(variant: Variant, grid: Grid, base: Settings, reach: Reach) -> Checked:
-    run = Run(None, variant.on_top_of(base), stored=False, training=True)
+    run = Run(variant.on_top_of(base))
     _warn_of_overrides(variant, base)
     experiment, settings, data = run.experiment, as_text(run.config), {}
     if settings["Experiment.seed"] != "%seed":

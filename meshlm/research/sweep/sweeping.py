@@ -14,7 +14,7 @@ from typing import Literal
 
 from meshlm.config import assembly
 from meshlm.config.assembly import Settings
-from meshlm.config.fitting import may_change
+from meshlm.config.changes import may_change
 from meshlm.config.strict.config import Config
 from meshlm.config.strict.plain_settings import differences, read_plain, resolve
 from meshlm.data.reading.locations import as_path

@@ -146,7 +146,7 @@ def gradients(subject: Subject) -> str:
 def resume(subject: Subject) -> str:
     def advance(subject: Subject, state: TrainState, number: int) -> TrainState:
         found, _ = subject.gradients(subject.plain_step, state.weights, number)
-        return subject.plain_step.apply(state, found, np.int32(number))[0]
+        return subject.plain_step.apply(state, found, number)[0]
 
     state = advance(subject, subject.plain_step.start_from(subject.placed(subject.one_device)), STEP)
     restarted = subject.rebuilt()

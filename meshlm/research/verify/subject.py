@@ -70,7 +70,7 @@ class Subject:
         model, optimization = self.build()
         remove(model, self.removed)
         objective: Any = optimization.objective
-        if getattr(objective, "teacher", None):
+        if optimization.teacher:
             objective = dataclasses.replace(objective, teacher=_Teacher(model))
         whole: dict[str, Any] = {
             "frozen": ["*"],
@@ -168,7 +168,7 @@ class Subject:
         """With dropout, on rows that range from empty to full."""
         features = step.layout.place(self._training_batch)
         weights = weights or self.placed(step.layout)
-        return step.gradients(weights, features, np.int32(number), None, step.teacher)
+        return step.gradients(weights, features, number)
 
     @functools.cached_property
     def _training_batch(self) -> Batch:
@@ -177,7 +177,7 @@ class Subject:
 
 
 def _for_rewriting(rows: Sequence[Sequence[Example]]) -> Batch:
-    """What `data.transfer_dataset` adds for the cycle loss."""
+    """What `data.transfer.dataset` adds for the cycle loss."""
     ids = np.zeros((ROWS, _SENTENCES, _LONGEST), np.int32)
     for row, examples in enumerate(rows):
         for place, example in enumerate(examples):

@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from meshlm.errors import UserError
 from meshlm.training.events import Callback
 from meshlm.training.folder import ModelFolder
 from meshlm.training.loop import Loop
@@ -42,12 +43,18 @@ class MetricsFile(Reporter):
         self._file = loop.cleanup.enter_context((local / "metrics.jsonl").open("ab+"))
         self._file.seek(0)
         kept, progress = 0, loop.progress
-        for line in self._file:
+        for number, line in enumerate(self._file, start=1):
             if not line.endswith(b"\n"):
                 break
-            entry = json.loads(line)
-            last = progress.step if entry["split"] == "train" else progress.validated_step
-            if last is None or entry["step"] > last:
+            try:
+                entry = json.loads(line)
+                step, split = entry["step"], entry["split"]
+            except (ValueError, KeyError, TypeError):
+                raise UserError(
+                    f"{self.folder / 'metrics.jsonl'}, line {number} is damaged. Remove it."
+                ) from None
+            last = progress.step if split == "train" else progress.validated_step
+            if last is None or step > last:
                 break
             kept += len(line)
         if kept < os.fstat(self._file.fileno()).st_size:

@@ -5,7 +5,8 @@ import logging
 import math
 
 from meshlm.errors import UserError, require_positive, suggestion
-from meshlm.training.checkpoints import CheckpointStore, Rank
+from meshlm.training.checkpoint_files import Rank
+from meshlm.training.checkpoints import CheckpointStore
 from meshlm.training.events import Callback, CancelFit
 from meshlm.training.loop import Loop
 

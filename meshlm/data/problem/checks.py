@@ -10,7 +10,7 @@ from meshlm.data.task_source import TaskSource
 from meshlm.errors import UserError, require_positive, suggestion
 
 if typing.TYPE_CHECKING:
-    from meshlm.data.problem import Problem
+    from meshlm.data.problem.settings import Problem
 
 
 def check_problem(problem: Problem) -> None:

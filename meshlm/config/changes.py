@@ -1,0 +1,62 @@
+"""What may change between two starts of one run."""
+
+import logging
+import os
+import re
+
+from meshlm.config.run import Run
+from meshlm.config.strict.config import Config
+from meshlm.data import Dataset
+from meshlm.errors import UserError
+from meshlm.training.folder import ModelFolder
+
+_logger = logging.getLogger(__name__)
+
+# A run's length, its reports, and where and how it is computed.
+# Training files may move, since the training data is compared by its content.
+_MAY_CHANGE = re.compile(
+    r"(?!training/)(.*/)?((Timetable|Checkpoints|Decoding|Evaluation|EarlyStopping|Bleu|Chrf|Rouge|Scorers"
+    r"|RewriteMonitor|Profiler)\.(?!best_metric|maximize).*"
+    r"|Experiment\.(topology|mesh_shape|layout_rules|parameter_layout_rules|callbacks|reporters)"
+    r"|Optimization\.(num_microbatches|tokens_per_microbatch_per_replica|log_norms)|Teacher\..*"
+    r"|(Tfds|SeqioTask)\.(validation|test)_split"
+    r"|(Self|Cross)Attention\.(kernel|block_size)|Embedding\.tokens_at_once"
+    r"|LayerStack\.(scan|rematerialize)|Problem\.(data_dir|train_file|validation_file|test_file))"
+)
+_ORDERS_BATCHES = re.compile(
+    r"Experiment\.(batch_size|seed)|(Problem|SpanCorruption|PrefixSplit|Attributes|SentenceNoise|PseudoPairs"
+    r"|Mixing|Streaming|ParallelStreams|Tfds|SeqioTask)\..*"
+)
+
+
+def may_change(key: str) -> bool:
+    """Whether a run can be resumed with another value of this binding."""
+    return bool(_MAY_CHANGE.fullmatch(key))
+
+
+def check_changes(run: Run, folder: ModelFolder, dataset: Dataset, *, allowed: bool) -> bool:
+    """Refuses or reports what has changed since the last start. Returns whether that changes the batches."""
+    trained_on = folder.facts()["training_data"]
+    if trained_on is None:
+        raise UserError(
+            f"{folder.path} holds imported weights, not a run. To fine-tune them, give a new --model_dir "
+            f"and --gin.init_checkpoint={folder.path}."
+        )
+    changes = {key: line for key, line in run.changes().items() if not may_change(key)}
+    # A path is saved as an absolute one only while it exists, and this one may since have been removed.
+    began_from = Config(run.saved).literal("Experiment.init_checkpoint")
+    if os.path.abspath(os.path.expanduser(run.experiment.init_checkpoint or "")) == began_from:
+        changes.pop("Experiment.init_checkpoint", None)
+    lines = list(changes.values())
+    other_batches = trained_on != dataset.fingerprint or any(map(_ORDERS_BATCHES.fullmatch, changes))
+    if trained_on != dataset.fingerprint:
+        lines.append("  the content of the training data")
+    if not lines:
+        return False
+    difference = "\n".join([f"This is not the run that {folder.path} holds. These differ:", *lines])
+    if not allowed:
+        raise UserError(
+            f"{difference}\nUse a new --model_dir, or pass --allow_config_change to resume anyway."
+        )
+    _logger.warning("%s", difference)
+    return other_batches

@@ -1,0 +1,50 @@
+"""Builds what evaluates a run: the loss of a split, and whatever scores its kind of output."""
+
+import logging
+from collections.abc import Sequence
+
+from meshlm.config.assembly import Settings
+from meshlm.config.run import Run, load_predictor
+from meshlm.config.scoring_models import Scorers
+from meshlm.evaluation.evaluator import Evaluator, OutputEvaluation, TextEvaluation
+from meshlm.evaluation.scorers import Judge
+from meshlm.evaluation.task_evaluation import TaskEvaluation
+from meshlm.evaluation.transfer import TransferEvaluation
+from meshlm.tasks.seqio_source import Tasks
+
+_logger = logging.getLogger(__name__)
+
+
+def make_evaluator(run: Run, split: str) -> Evaluator:
+    experiment, replicas = run.experiment, run.layout.ways("batch")
+    dataset, options = run.dataset(split), experiment.evaluation
+    run.model.check_lengths(dataset.lengths)
+    text = _output_evaluation(run, split)
+    rows = options.batch_size or experiment.optimization.rows_at_once(
+        experiment.batch_size, max(dataset.lengths.values()), replicas
+    )
+    return Evaluator(run.model, run.layout, dataset, run.layout.rounded_up("batch", rows), text)
+
+
+def open_judge(run: Run, attributes: Sequence[str]) -> Judge:
+    scorers = run.experiment.evaluation.scorers or Scorers()
+    judge = scorers.open(lambda folder: load_predictor(Settings(), folder), attributes)
+    if judge.classifier is None:
+        _logger.info("Transfer accuracy needs a classifier. `meshlm scorers` trains one into scorer_dir.")
+    return judge
+
+
+def _output_evaluation(run: Run, split: str) -> OutputEvaluation | None:
+    problem, options = run.experiment.problem, run.experiment.evaluation
+    if isinstance(tasks := problem.task, Tasks):
+        splits = tasks.splits(split)
+        if not options.metrics and not any(each.task.metric_objs for each in splits):
+            return None
+        return TaskEvaluation(run.predictor(), run.layout, splits, options.metrics, prefixed=tasks.is_mixture)
+    if not problem.attributes and not options.metrics:
+        return None
+    examples = list(problem.examples(split))
+    if not problem.attributes:
+        return TextEvaluation(run.predictor(), examples, options.metrics)
+    judge = open_judge(run, run.vocabularies.attributes)
+    return TransferEvaluation(run.predictor(), examples, judge, options.metrics, options.scorers)

@@ -1,0 +1,125 @@
+"""Tokenizes a problem's splits, and picks the kind of dataset that its settings ask for."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from typing import TYPE_CHECKING, Any
+
+from meshlm.data.cache.corpora import Corpus, Team, TextCorpus, build_share, open_caches
+from meshlm.data.cache.tokens import TokenCache
+from meshlm.data.chunks import RedrawnDataset, StreamedDataset
+from meshlm.data.dataset import Dataset
+from meshlm.data.mixtures import MixedDataset, Mixing
+from meshlm.data.parallel_streams import ParallelDataset
+from meshlm.data.problem.splits import find_split, known_split, training_splits
+from meshlm.data.reading.splits import Split
+from meshlm.data.segments import NoisedSegments, PairedSegments, Segments, TextSegments
+from meshlm.data.task_source import Member
+from meshlm.data.transfer.dataset import TransferDataset
+from meshlm.data.vocabularies.saved import Vocabularies
+from meshlm.data.vocabularies.vocabulary import Vocabulary
+from meshlm.errors import UserError
+
+if TYPE_CHECKING:
+    from meshlm.data.problem.settings import Problem
+
+_logger = logging.getLogger(__name__)
+
+
+def tokenize_share(problem: Problem, vocabularies: Vocabularies, team: Team) -> None:
+    """Builds only this process's share of the training split's cache."""
+    if not problem.streaming:
+        build_share([member.corpus for member in _members(problem, vocabularies).values()], team)
+
+
+def open_dataset(problem: Problem, split: str, vocabularies: Vocabularies, team: Team) -> Dataset:
+    if problem.paired and not problem.source.paired and not vocabularies.shared:
+        raise UserError("Inputs that noise makes need the targets' vocabulary, and this model has two.")
+    if split == "train":
+        return _training_dataset(problem, vocabularies, team)
+    if problem.task:
+        corpus = problem.task.evaluation_corpus(known_split(split), vocabularies)
+    else:
+        corpus = _text_corpus(problem, split, find_split(problem, split), vocabularies)
+    _check_repeatable(corpus, team)
+    [cache] = open_caches([corpus], team)
+    if problem.holds_out and split == "validation":
+        _logger.info(
+            "There is no validation_file, so %s training examples (%g%%) are held out for validation.",
+            f"{cache.num_examples:,}",
+            100 * problem.holdout,
+        )
+    return _arranged(problem, split, vocabularies, cache)
+
+
+def _training_dataset(problem: Problem, vocabularies: Vocabularies, team: Team) -> Dataset:
+    members = _members(problem, vocabularies)
+    if len(members) > 1 and not problem.shuffle:
+        raise UserError("A mixture is always shuffled. Set Problem.shuffle = True.")
+    corpora = [member.corpus for member in members.values()]
+    arrange = functools.partial(_arranged, problem, "train", vocabularies)
+    for corpus in corpora:
+        _check_repeatable(corpus, team)
+    datasets: list[Dataset]
+    if problem.streaming:
+        datasets = [StreamedDataset(each, arrange, problem.streaming, problem.shuffle) for each in corpora]
+    else:
+        datasets = [
+            RedrawnDataset(corpus, cache, arrange) if corpus.random else arrange(cache)
+            for corpus, cache in zip(corpora, open_caches(corpora, team), strict=True)
+        ]
+    if len(datasets) == 1:
+        return datasets[0]
+    mixing = problem.mixing or Mixing(weights=[member.rate for member in members.values()])
+    return MixedDataset(dict(zip(members, datasets, strict=True)), mixing, padded=problem.rows != "packed")
+
+
+def _members(problem: Problem, vocabularies: Vocabularies) -> dict[str, Member]:
+    if problem.task:
+        return problem.task.members(vocabularies)
+    splits = training_splits(problem).items()
+    return {name: Member(_text_corpus(problem, "train", each, vocabularies)) for name, each in splits}
+
+
+def _text_corpus(problem: Problem, split: str, data: Split, vocabularies: Vocabularies) -> Corpus:
+    return TextCorpus(f"the {split} split ({data.describe()})", data, vocabularies, problem.task_prefix)
+
+
+def _arranged(problem: Problem, split: str, vocabularies: Vocabularies, cache: TokenCache) -> Dataset:
+    options: dict[str, Any] = {
+        "split": split,
+        "lengths": problem.lengths,
+        "rows": problem.rows,
+        "shuffle": problem.shuffle,
+    }
+    if problem.attributes is not None:
+        return TransferDataset(cache, problem.attributes, vocabularies, **options)
+    if problem.parallel_streams and split == "train":
+        return ParallelDataset(cache, problem.parallel_streams, **options)
+    return Dataset(cache, segments=_segments(problem, cache, vocabularies.targets), **options)
+
+
+def _segments(problem: Problem, cache: TokenCache, vocabulary: Vocabulary) -> Segments | None:
+    targets = cache.features["targets"]
+    if problem.noise is not None:
+        return NoisedSegments(
+            targets,
+            problem.lengths,
+            noise=problem.noise,
+            vocabulary=vocabulary,
+            task_prefix=problem.task_prefix,
+        )
+    if problem.paired:
+        return PairedSegments(cache, problem.lengths)
+    return None if problem.rows == "stream" else TextSegments(targets, problem.sequence_length)
+
+
+def _check_repeatable(corpus: Corpus, team: Team) -> None:
+    if corpus.repeatable:
+        return
+    fix = "Take its randomness from seqio.map_over_dataset(num_seeds=...)."
+    cause = f"One seed gives different examples each time for {corpus.name}"
+    if team.count > 1:
+        raise UserError(f"{cause}, so the hosts would not agree on the batches. {fix}")
+    _logger.warning("%s, so this run cannot be repeated or resumed exactly. %s", cause, fix)

@@ -1,0 +1,82 @@
+"""The layout that is in force while a function is traced, and what code under it can ask."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from meshlm.mesh.tensor import NamedTensor
+
+if TYPE_CHECKING:
+    from meshlm.mesh.layout import Layout
+
+# Part of jit's cache key, unlike a global, so a function traced under one layout is not reused under another.
+ACTIVE = jax.make_user_context(default_value=None)
+
+
+def constrain(tensor: NamedTensor, *, stored: bool = False) -> NamedTensor:
+    """Has the compiler split a tensor as the active layout says. Without a layout it does nothing.
+
+    With `stored`, the parameter rules apply too.
+    """
+    layout = ACTIVE.value
+    if layout is None or (stored and not layout.parameter_rules):
+        return tensor
+    sharding = layout.sharding(
+        tensor.shape, stored=stored, tensor="the weight" if stored else "the activation"
+    )
+    if layout.size == 1:
+        return tensor
+    return NamedTensor(jax.lax.with_sharding_constraint(tensor.array, sharding), tensor.names)
+
+
+def active_layout() -> Layout | None:
+    return ACTIVE.value
+
+
+@contextlib.contextmanager
+def no_layout() -> Iterator[None]:
+    """Within this context tensors are one device's, of the same kind as before, and nothing is split."""
+    layout = ACTIVE.value
+    every = layout and frozenset(layout.mesh.axis_names)
+    with ACTIVE(layout and dataclasses.replace(layout, rules=(), parameter_rules=(), manual_axes=every)):
+        yield
+
+
+def ways(dimension: str) -> int:
+    """`Layout.ways` under the active layout, if there is one."""
+    return ACTIVE.value.ways(dimension) if ACTIVE.value else 1
+
+
+def unsplit(dimension: str) -> contextlib.AbstractContextManager[Any]:
+    """Within this context, the active layout leaves one dimension whole."""
+    return ACTIVE(ACTIVE.value and ACTIVE.value.without(dimension))
+
+
+def giving_way(dimension: str, *, to: str) -> contextlib.AbstractContextManager[Any]:
+    """`unsplit(dimension)` if the active layout puts it on the same mesh axis as `to`."""
+    axes = dict(ACTIVE.value.rules if ACTIVE.value else ())
+    return unsplit(dimension) if axes.get(dimension) == axes.get(to, "") else contextlib.nullcontext()
+
+
+def rounded_up(dimension: str, size: int) -> int:
+    """`Layout.rounded_up` under the active layout, if there is one."""
+    return ACTIVE.value.rounded_up(dimension, size) if ACTIVE.value else size
+
+
+def platform() -> str:
+    """The kind of device that what is being traced will run on. Plans are for TPUs."""
+    return (ACTIVE.value.platform or "tpu") if ACTIVE.value else jax.default_backend()
+
+
+def on_cpu() -> bool:
+    return platform() == "cpu"
+
+
+def planning() -> bool:
+    """Whether what is being traced will only be costed, and never run."""
+    return ACTIVE.value is not None and ACTIVE.value.platform is None
