@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import re
+import socket
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import Any, NoReturn
 from meshlm.errors import UserError, require_positive
 
 _FAULT = "meshlm/fault"
+_BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
 _CRASHED = 70
 _leaving = threading.Lock()
 
@@ -42,12 +44,10 @@ def join(arguments: argparse.Namespace) -> None:
             raise UserError("Give --coordinator_address, --num_processes and --process_id together.")
         if not 0 <= index < count:
             raise UserError(f"--process_id is {index}. It must be from 0 to below --num_processes, {count}.")
-        if not re.fullmatch(r".+:\d+", address):
-            raise UserError(f"--coordinator_address is {address!r}. Write it like 10.0.0.1:8476.")
-        options = {"cluster_detection_method": "deactivate"}
-        # A host's own name may stand for a loopback address there, so for a name it listens everywhere.
-        if re.fullmatch(r"(localhost|[\d.]+|\[.*\]):\d+", address):
-            options["coordinator_bind_address"] = address
+        listening = _listening_address(address)
+        if index == 0:
+            _require_free(listening)
+        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": listening}
     elif not getattr(arguments, "distributed", False):
         return
     require_positive(peer_timeout=arguments.peer_timeout)
@@ -63,6 +63,36 @@ def join(arguments: argparse.Namespace) -> None:
     except ValueError as error:
         raise UserError(
             f"JAX found no cluster ({error}) Give --coordinator_address, --num_processes and --process_id."
+        ) from None
+
+
+def _host_and_port(address: str, setting: str) -> tuple[str, int]:
+    parts = re.fullmatch(r"(.+):([0-9]+)", address)
+    if not parts or not 0 < int(parts[2]) < 2**16:
+        raise UserError(f"{setting} is {address!r}. Write it like 10.0.0.1:8476, with a port up to 65535.")
+    return parts[1], int(parts[2])
+
+
+def _listening_address(address: str) -> str:
+    host, port = _host_and_port(address, "--coordinator_address")
+    # A host's own name may stand for a loopback address there, so for a name it listens everywhere.
+    usual = address if re.fullmatch(r"localhost|[\d.]+|\[.*\]", host) else f"[::]:{port}"
+    return os.environ.get(_BIND_VARIABLE) or usual
+
+
+def _require_free(address: str) -> None:
+    """JAX ends in a segmentation fault if its service cannot listen."""
+    host, port = _host_and_port(address, _BIND_VARIABLE)
+    # The service takes [::] for every interface, also on a machine without IPv6.
+    host = "" if host == "[::]" else host.strip("[]")
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except OSError as error:
+        raise UserError(
+            f"Process 0 cannot listen at {address} ({error.strerror}). Give --coordinator_address a free "
+            f"port of its machine. If the others reach it at a forwarded address, set {_BIND_VARIABLE}."
         ) from None
 
 
@@ -111,7 +141,7 @@ def failing_together() -> Iterator[None]:
 def _leave_with_fault() -> NoReturn:
     import jax
 
-    from meshlm.mesh.hosts import coordinator
+    from meshlm.mesh.hosts import coordinator, holds_coordinator
 
     with _leaving:
         client = coordinator()
@@ -119,8 +149,8 @@ def _leave_with_fault() -> NoReturn:
         logging.getLogger("meshlm").error("Process %s: %s", key.rpartition("/")[2], message)
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             client.wait_at_barrier(_FAULT, 10_000)
-        # The coordinator lives in process 0, and those that outlive it abort.
-        time.sleep(1.0 if jax.process_index() == 0 else 0)
+        # Processes that outlive the coordinator abort.
+        time.sleep(1.0 if holds_coordinator() else 0)
         _exit(1)
 
 

@@ -25,6 +25,11 @@ def coordinator() -> Any:
     return jax._src.distributed.global_state.client
 
 
+def holds_coordinator() -> bool:
+    """Whether that service runs here. On a TPU pod this need not be the chief, whom the hardware numbers."""
+    return jax._src.distributed.global_state.service is not None
+
+
 def is_chief() -> bool:
     """Whether this is the process that writes logs and results."""
     return jax.process_index() == 0

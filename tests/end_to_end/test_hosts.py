@@ -195,6 +195,43 @@ def test_a_mistake_on_one_host_ends_all_with_its_message(folder):
             assert "Process 1: " in errors and "Did you mean 'seed'" in errors
 
 
+# A TPU pod numbers its processes by their chips, whichever of them holds the coordinator.
+RENUMBERED = """
+import sys, jax
+from meshlm.cli import main
+
+process_index = jax.process_index
+jax.process_index = lambda backend=None: 1 - process_index(backend)
+sys.exit(main())
+"""
+
+
+def test_a_mistake_ends_all_alike_when_the_chief_does_not_hold_the_coordinator(folder):
+    command = [*LANGUAGE_MODEL, "--model_dir=never", "--module_import=absent"]
+    with started(folder, 2, command, program=("-c", RENUMBERED)) as (holder, other):
+        other.communicate(timeout=120)
+        assert holder.poll() is None
+        holder.communicate(timeout=120)
+        assert (holder.returncode, other.returncode) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("address", "bind", "message"),
+    [
+        ("127.0.0.1:{busy}", "", "cannot listen at 127.0.0.1:{busy}"),
+        ("localhost:{busy}", "127.0.0.1:{busy}", "cannot listen at 127.0.0.1:{busy}"),
+        ("127.0.0.1:84760", "", "a port up to 65535"),
+    ],
+)
+def test_an_address_that_will_not_do_is_a_mistake_and_no_crash(folder, monkeypatch, address, bind, message):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address, bind, message = (x.format(busy=server.getsockname()[1]) for x in (address, bind, message))
+        monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", bind)
+        joining = [f"--coordinator_address={address}", "--num_processes=1", "--process_id=0"]
+        with started(folder, 1, [*LANGUAGE_MODEL, "--model_dir=never", *joining]) as processes:
+            assert message in ended(processes, 1)[0][1]
+
+
 def test_when_a_process_dies_the_other_exits(folder):
     command = [*LANGUAGE_MODEL, "--model_dir=orphan", "--peer_timeout=10"]
     macros = MACROS | {"mesh_shape": "batch:4", "train_steps": 10**6}
