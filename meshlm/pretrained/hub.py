@@ -6,14 +6,19 @@ from pathlib import Path
 from meshlm.errors import UserError
 
 
-def download(name: str, patterns: Sequence[str]) -> Path:
-    """The folder in the hub's cache that holds the matching files. If the hub is down, the cache serves."""
+def download(name: str, patterns: Sequence[str], *, beside: Path | None = None) -> Path:
+    """The folder in the hub's cache that holds the matching files. If the hub is down, the cache serves.
+
+    Args:
+        beside: what an earlier call returned, to get files of the same commit whatever was pushed since.
+    """
     import huggingface_hub
     from huggingface_hub import errors
 
     no_folder = f"There is no folder {name!r}"
+    commit = beside.name if beside else None
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=list(patterns)))
     except errors.HFValidationError:
         advice = "Copy it to this machine." if "://" in name else "Check the path."
         raise UserError(f"{no_folder}, and that is not a name on the Hugging Face hub. {advice}") from None

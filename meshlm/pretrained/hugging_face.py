@@ -1,6 +1,7 @@
 """Opens a Hugging Face model, by its folder or its name on the hub. It runs none of the model's code."""
 
 import dataclasses
+import glob
 import re
 from pathlib import Path
 
@@ -15,12 +16,11 @@ from meshlm.pretrained.gpt2 import GPT2
 from meshlm.pretrained.llama import LLAMA
 from meshlm.pretrained.options import Options
 from meshlm.pretrained.t5 import T5
-from meshlm.pretrained.tensor_files import Safetensors, read_json
+from meshlm.pretrained.tensor_files import FIRST_FILES, Safetensors, read_json, safetensors_files
 from meshlm.pretrained.vocabulary_files import TOKENIZER_FILES, chosen_vocabulary, hugging_face_vocabulary
 from meshlm.pretrained.weight_map import StoredWeights, Tensors
 
 _FAMILIES = {"t5": T5, "gpt2": GPT2, "llama": LLAMA, "mistral": LLAMA}
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 _ROWS_COMPARED_AT_ONCE = 4096
 _REFUSED = {
     "quantization_config": "models that are not quantized",
@@ -64,7 +64,9 @@ def open_hugging_face(source: str, vocabulary: str | Vocabulary | None = None) -
     options.require({"is_encoder_decoder": family is T5, "add_cross_attention": False, "pruned_heads": {}})
     options.refuse_unread(_HARMLESS)
     if on_hub:
-        folder = hub.download(source, ["config.json", *_WEIGHT_FILES, *TOKENIZER_FILES])
+        hub.download(source, [*FIRST_FILES, *TOKENIZER_FILES], beside=folder)
+        if shards := [path.name for path in safetensors_files(folder, source) if not path.exists()]:
+            hub.download(source, list(map(glob.escape, shards)), beside=folder)
 
     architecture, weights = _weights(family, architecture, Safetensors(folder, source), source)
     eos_ids = _eos_ids(options, family)
@@ -86,7 +88,8 @@ def open_hugging_face(source: str, vocabulary: str | Vocabulary | None = None) -
                 f"The tokenizer of {source} puts the id {first_id} before every input and target, which "
                 "meshlm does not do for an encoder-decoder. Import it with --vocabulary=ids, and give ids."
             )
-    if architecture.start_id is not None and architecture.start_id not in range(architecture.rows):
+    start_id = architecture.start_id
+    if start_id is not None and (type(start_id) is not int or start_id not in range(architecture.rows)):
         options.refuse(
             "decoder_start_token_id" if family is T5 else "bos_token_id", f"an id below {architecture.rows}"
         )

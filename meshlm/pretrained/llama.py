@@ -17,6 +17,7 @@ def _read(options: Options) -> tuple[Architecture, int]:
     if options.get("sliding_window", 4096 if is_mistral else None) is not None:
         options.refuse("sliding_window", "models that attend to the whole text, where it is null")
     d_model, num_heads = options.size("hidden_size", 4096), options.size("num_attention_heads", 32)
+    length = options.size("max_position_embeddings", 131072 if is_mistral else 2048)
     stack = Stack(
         num_layers=options.size("num_hidden_layers", 32),
         num_heads=num_heads,
@@ -25,7 +26,7 @@ def _read(options: Options) -> tuple[Architecture, int]:
         d_ff=options.size("intermediate_size", 14336 if is_mistral else 11008),
         activation=options.choice("hidden_act", ACTIVATIONS, "silu"),
         gated=True,
-        positions=_read_rotary(options),
+        positions=_read_rotary(options, length),
         epsilon=options.number("rms_norm_eps", 1e-6),
         scale_scores=True,
         attention_bias=options.flag("attention_bias", False),
@@ -40,10 +41,10 @@ def _read(options: Options) -> tuple[Architecture, int]:
         start_id=None,
         dropout_rate=options.number("attention_dropout", 0.0),
     )
-    return architecture, options.size("max_position_embeddings", 2048)
+    return architecture, length
 
 
-def _read_rotary(options: Options) -> Rotary:
+def _read_rotary(options: Options, length: int) -> Rotary:
     # Version 5 of transformers moved rope_theta and rope_scaling into rope_parameters.
     newer, older = options.get("rope_parameters"), options.get("rope_scaling")
     values = older or newer or {}
@@ -57,7 +58,7 @@ def _read_rotary(options: Options) -> Rotary:
     if kind != "default":
         rotary = dataclasses.replace(rotary, stretch=rope.number("factor", 1))
     if kind == "llama3":
-        length = rope.size("original_max_position_embeddings", options.size("max_position_embeddings", 2048))
+        length = rope.size("original_max_position_embeddings", length)
         turns = (rope.number("low_freq_factor", 1), rope.number("high_freq_factor", 4))
         rotary = dataclasses.replace(rotary, original_length=length, turns=turns)
     rope.refuse_unread(re.compile(""))

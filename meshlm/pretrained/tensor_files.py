@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from meshlm.errors import UserError
 
-_SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_SINGLE_FILE, _INDEX_FILE = FIRST_FILES = "model.safetensors", "model.safetensors.index.json"
 # NumPy knows bfloat16 once JAX is imported.
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -37,7 +37,7 @@ class Safetensors:
     def __init__(self, folder: Path, source: str) -> None:
         self._source = source
         self._slices: dict[str, Any] = {}
-        for path in _safetensors_files(folder, source):
+        for path in safetensors_files(folder, source):
             try:
                 file = safetensors.safe_open(path, "numpy")
             except (safetensors.SafetensorError, OSError) as error:
@@ -54,7 +54,8 @@ class Safetensors:
         return tensor[index]
 
 
-def _safetensors_files(folder: Path, source: str) -> list[Path]:
+def safetensors_files(folder: Path, source: str) -> list[Path]:
+    """The files that hold the weights, as far as `FIRST_FILES` tell. The others need not be there yet."""
     if (folder / _SINGLE_FILE).is_file():
         return [folder / _SINGLE_FILE]
     if not (folder / _INDEX_FILE).is_file():
@@ -63,9 +64,15 @@ def _safetensors_files(folder: Path, source: str) -> list[Path]:
             "code. Load the model in transformers, and import the folder that save_pretrained writes."
         )
     files = read_json(folder / _INDEX_FILE).get("weight_map")
-    if not isinstance(files, dict) or any(Path(str(name)).name != name for name in files.values()):
-        raise UserError(f"{folder / _INDEX_FILE} needs a weight_map of files in its folder. Get it again.")
+    if not isinstance(files, dict) or not all(map(_is_shard_name, files.values())):
+        raise UserError(
+            f"{folder / _INDEX_FILE} needs a weight_map of .safetensors files in its folder. Get it again."
+        )
     return [folder / name for name in sorted(set(files.values()))]
+
+
+def _is_shard_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name and name.endswith(".safetensors")
 
 
 def write_safetensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], file_bytes: int) -> None:
@@ -109,7 +116,8 @@ class TensorFlowCheckpoint:
             raise UserError("Reading a TensorFlow checkpoint needs TensorFlow. Install tensorflow.") from None
         self._errors = (tf.errors.OpError, ValueError, IndexError, RuntimeError)
         try:
-            self._reader = tf.train.load_checkpoint(str(self._prefix.absolute()))
+            # Not load_checkpoint: if the prefix is also a folder, it opens whatever path a file there names.
+            self._reader = tf.compat.v1.train.NewCheckpointReader(str(self._prefix.absolute()))
         except self._errors as error:
             raise self._damaged(error) from None
         self.shapes = {name: tuple(shape) for name, shape in self._reader.get_variable_to_shape_map().items()}
