@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import math
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -82,7 +83,7 @@ class Tasks:
                 "Pass --module_import=MODULE, with the module that registers it."
             )
         if data_dir is not None:
-            seqio.set_tfds_data_dir_override(data_dir)
+            seqio.set_tfds_data_dir_override(os.path.expanduser(data_dir))
         self._source, self._lengths = source, lengths
         self._whole = seqio.get_mixture_or_task(source.name)
         self._tasks = list(seqio.get_subtasks(self._whole))

@@ -177,6 +177,15 @@ def test_a_task_on_tfds_reads_a_prepared_data_set_and_starts_no_download(registe
         on_tfds("lm1b:1.1.0", str(tmp_path))[1].check_files()
 
 
+def test_the_folder_of_tfds_may_begin_with_a_tilde(register, seqio, tfds_dir, monkeypatch):
+    home, _, name = tfds_dir.rpartition("/")
+    monkeypatch.setenv("HOME", home)
+    rekey = seqio.map_over_dataset(lambda record: {"inputs": record["en"], "targets": record["de"]})
+    source = seqio.TfdsDataSource("toy_pairs:1.0.0")
+    register(source=source, preprocessors=[rekey, seqio.preprocessors.tokenize])
+    assert len(list(dataclasses.replace(problem(), data_dir=f"~/{name}").examples("test"))) == 5
+
+
 def test_mistakes_in_a_task_are_found_before_training(register, seqio, pieces, tf, tmp_path):
     def shifted(dataset):
         return dataset.map(lambda example: example | {"targets": example["targets"] + 200})
