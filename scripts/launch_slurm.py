@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import re
 import shlex
 import shutil
@@ -134,7 +135,18 @@ def call(command: list[str], script: str = "") -> subprocess.CompletedProcess[st
     return subprocess.run(command, input=script, capture_output=True, text=True, start_new_session=True)
 
 
-def submit(arguments: argparse.Namespace, script: str) -> str:
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """sbatch names a cluster if it was given --clusters. On another one, the same id is another job."""
+
+    id: str
+    cluster: str
+
+    def command(self, program: str, *words: str) -> list[str]:
+        return [program, *([f"--clusters={self.cluster}"] if self.cluster else []), *words]
+
+
+def submit(arguments: argparse.Namespace, script: str) -> Job:
     if not shutil.which("sbatch"):
         raise UserError("sbatch is not on the PATH. Run this on a login node of the cluster.")
     arguments.log_dir.mkdir(parents=True, exist_ok=True)
@@ -142,23 +154,25 @@ def submit(arguments: argparse.Namespace, script: str) -> str:
     sys.stderr.write(result.stderr)
     if result.returncode:
         raise UserError("sbatch refused the job, for the reason above. --dry_run shows what it was given.")
-    return result.stdout.strip().partition(";")[0]
+    number, _, cluster = result.stdout.strip().partition(";")
+    return Job(number, cluster)
 
 
-def look_up(job: str) -> tuple[str, int]:
+def look_up(job: Job) -> tuple[str, int]:
     """The job's state, and the status of its script. The state is UNKNOWN while Slurm does not answer."""
-    result = call(["scontrol", "show", "job", job])
+    result = call(job.command("scontrol", "show", "job", job.id))
     if "Invalid job id" in result.stderr:
-        raise UserError(f"Slurm no longer knows job {job}. See how it ended with: sacct --jobs={job}")
+        history = shlex.join(job.command("sacct", f"--jobs={job.id}"))
+        raise UserError(f"Slurm no longer knows job {job.id}. See how it ended with: {history}")
     found = re.search(r"^\s+JobState=(\w+).*?\sExitCode=(\d+):(\d+)", result.stdout, re.MULTILINE | re.DOTALL)
     if not found:
-        say(f"Cannot read the state of job {job}: {result.stderr.strip()}")
+        say(f"Cannot read the state of job {job.id}: {result.stderr.strip()}")
         return "UNKNOWN", 0
     return found[1], 128 + int(found[3]) if int(found[3]) else int(found[2])
 
 
-def scancel(job: str, *flags: str) -> None:
-    result = call(["scancel", *flags, job])
+def scancel(job: Job, *flags: str) -> None:
+    result = call(job.command("scancel", *flags, job.id))
     if result.returncode:
         say(f"scancel failed: {result.stderr.strip()}")
 
@@ -179,14 +193,14 @@ class Log:
             self.destination.flush()
 
 
-def follow(job: str, arguments: argparse.Namespace, signals: Signals) -> int:
-    log = Log(arguments.log_dir / f"{job}.err", sys.stderr.buffer)
+def follow(job: Job, arguments: argparse.Namespace, signals: Signals) -> int:
+    log = Log(arguments.log_dir / f"{job.id}.err", sys.stderr.buffer)
     previous = None
     while True:
         state, status = look_up(job)
         number = signals.take()
         if number and state == "RUNNING" and len(signals.received) == 1:
-            say(f"Passing {number.name} to job {job}. A second signal cancels it.")
+            say(f"Passing {number.name} to job {job.id}. A second signal cancels it.")
             # A plain scancel would leave only the cluster's KillWait, 30 seconds by default, to save in.
             scancel(job, "--batch", "--signal=TERM")
             scancel(job, f"--signal={number.name.removeprefix('SIG')}")
@@ -194,12 +208,12 @@ def follow(job: str, arguments: argparse.Namespace, signals: Signals) -> int:
             scancel(job)
         log.relay()
         if state != previous:
-            say(f"Job {job} is {state}.")
+            say(f"Job {job.id} is {state}.")
         if state in _ENDED:
             break
         previous = state
         signals.sleep(arguments.poll_seconds)
-    Log(arguments.log_dir / f"{job}.out", sys.stdout.buffer).relay()
+    Log(arguments.log_dir / f"{job.id}.out", sys.stdout.buffer).relay()
     if state == "COMPLETED" or status:
         return status
     # A job that Slurm ended, perhaps before it began, can have a status of 0.
@@ -211,13 +225,17 @@ def main() -> int:
     script = batch_script(arguments)
     if arguments.dry_run:
         print(shlex.join(["mkdir", "-p", str(arguments.log_dir)]))
-        print(f"{shlex.join(sbatch_command(arguments))} <<'END_OF_JOB'\n{script}END_OF_JOB")
+        end = "END_OF_JOB"
+        while end in script:  # Or a line of the user's could end the text, and the next be run.
+            end += "_"
+        print(f"{shlex.join(sbatch_command(arguments))} <<'{end}'\n{script}{end}")
         return 0
     signals = Signals(hang_up=False)  # The job needs no launcher, so it outlives a lost login.
     job = submit(arguments, script)
-    say(f"Submitted job {job}, which logs to {arguments.log_dir / job}.err. To cancel it: scancel {job}")
+    cancel = shlex.join(job.command("scancel", job.id))
+    say(f"Submitted job {job.id}, which logs to {arguments.log_dir / job.id}.err. To cancel it: {cancel}")
     if arguments.detach:
-        print(job)
+        print(job.id)
         return 0
     return follow(job, arguments, signals)
 

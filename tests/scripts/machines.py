@@ -14,7 +14,7 @@ STAND_INS = Path(__file__).with_name("stand_ins")
 AWKWARD = [
     """--gin_param=Problem.prefix = 'it\\'s  "$HOME" `id` $(touch hacked); * ~ {x} %j \\\\ é'""",
     "--gin_param",
-    "note = '''two\nlines'''",
+    "note = '''several\nEND_OF_JOB\nlines'''",
     "--gin.separator= ",
     "--text",
     ":",

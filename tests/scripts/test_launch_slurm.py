@@ -76,6 +76,15 @@ def test_a_signal_cancels_a_pending_job_and_that_is_no_success(machine):
     assert result.returncode == 143 and "CANCELLED" in result.stderr and not machine.workers()
 
 
+def test_a_job_on_another_cluster_is_followed_and_cancelled_there(machine):
+    (machine.state / "hold").touch()
+    launcher = start(machine, "--sbatch_flag=--clusters=other", "train")
+    wait_until(lambda: machine.calls("show", "job"))
+    launcher.terminate()
+    assert "scancel --clusters=other 4711" in machine.finish(launcher).stderr
+    assert machine.calls("scancel") and machine.calls("--clusters=other") == machine.calls()
+
+
 def test_a_detached_job_requeues_itself(machine):
     machine.plan([75, 75])
     assert run(machine, "--detach", "train").stdout == "4711\n"

@@ -18,10 +18,10 @@ JOB = "4711"
 RESOURCES = "--nodes= --ntasks= --ntasks-per-node= --cpus-per-task= --gpus-per-node= --export="
 FLAGS = {
     "sbatch": f"{RESOURCES} --parsable --job-name= --time= --partition= --account= --mem= --requeue "
-    "--no-requeue --signal= --output= --open-mode=",
+    "--no-requeue --signal= --output= --open-mode= --clusters=",
     "srun": f"{RESOURCES} --kill-on-bad-exit= --wait=",
-    "scontrol": "",
-    "scancel": "--batch --signal=",
+    "scontrol": "--clusters=",
+    "scancel": "--batch --signal= --clusters=",
 }
 
 
@@ -71,7 +71,8 @@ def sbatch(flags):
     write("job", "PENDING 0:0")
     if flags.requeue:
         file("may_requeue").touch()
-    print(f"{JOB};cluster" if flags.parsable else f"Submitted batch job {JOB}", flush=True)
+    parsable = f"{JOB};{flags.clusters}" if flags.clusters else JOB
+    print(parsable if flags.parsable else f"Submitted batch job {JOB}", flush=True)
     if not os.fork():
         for descriptor in range(3):
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
