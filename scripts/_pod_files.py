@@ -21,7 +21,7 @@ from _launching import UserError
 CHECKOUT = Path(__file__).resolve().parents[1]
 
 _INSTALLED = ("meshlm", "flax", "gin", "jax", "optax", "seqio", "tensorflow_datasets")
-_OUTPUTS = ("--model_dir", "--output_file", "--export_dir", "--dump_graph")
+_OUTPUTS = ("--model_dir", "--output_file", "--dump_graph")
 _GIN_INCLUDE = re.compile(r"""^\s*include\s+(['"])(.+?)\1""", re.MULTILINE)
 _GIN_IMPORT = re.compile(r"^\s*(?:import|from)\s+(\w+)", re.MULTILINE)
 _QUOTED = re.compile(r"""(?:^|[\[(,]\s*)(['"])(.*?)\1""")
@@ -203,5 +203,7 @@ class Bundle:
         with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
             tar.addfile(entry, io.BytesIO(text))
             tar.add(Path(__file__).with_name("_pod_worker.py"), "worker.py")
+            # Not among the mirrored files, whose paths can have spaces: uv splits this one at them.
+            tar.add(CHECKOUT / "requirements.lock", "requirements.lock")
             for path in sorted(files):
                 tar.add(path, f"files{path}")

@@ -1,7 +1,7 @@
 """The part of launch_tpu.py that runs on each worker of a pod, under the image's own Python (3.8 or later).
 
-It sits in a run's folder, beside job.json and files/. gcloud repeats a command whose connection drops, so
-each action is safe to repeat, and the run itself belongs to no connection.
+It sits in a run's folder, beside job.json, requirements.lock and files/. gcloud repeats a command whose
+connection drops, so each action is safe to repeat, and the run itself belongs to no connection.
 """
 
 from __future__ import annotations
@@ -61,8 +61,12 @@ def install() -> None:
         commands.append(["pip", "install", "--quiet", "--target", TOOLS, "uv"])
     if not PYTHON.exists():
         commands.append([uv, "venv", "--quiet", "--python", "3.11", ENVIRONMENT])
-    packages = ["--editable", str(mirrored(JOB["checkout"])), "jax[tpu]", *JOB["packages"]]
-    commands.append([uv, "pip", "install", "--quiet", "--python", PYTHON, *packages])
+    meshlm: list[str | Path] = [uv, "pip", "install", "--quiet", "--python", PYTHON]
+    meshlm += ["--editable", mirrored(JOB["checkout"]), "jax[tpu]"]
+    commands.append([*meshlm, "--constraint", RUN / "requirements.lock"])
+    if JOB["packages"]:
+        # Without the lock, which they may contradict. uv keeps each installed version that still fits.
+        commands.append([*meshlm, *JOB["packages"]])
     for command in commands:
         if subprocess.run(command, cwd=mirrored(JOB["working_directory"])).returncode:
             sys.exit(f"This failed: {' '.join(map(str, command))}")

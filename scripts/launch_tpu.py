@@ -229,8 +229,9 @@ def show(commands: Commands, bundle: Bundle | None, arguments: argparse.Namespac
     steps, run = [], "latest"
     if bundle:
         run = new_run_name()
-        print(f"# Each worker gets {CHECKOUT}", *map(str, sorted(bundle.own_files)), sep="\n#   and ")
-        print("# and runs:", shlex.join(["python", "-m", "meshlm", *bundle.command]).replace("\n", "\n# "))
+        files = "\n  and ".join(map(str, [CHECKOUT, *sorted(bundle.own_files)]))
+        command = shlex.join(["python", "-m", "meshlm", *bundle.command])
+        print(f"# Each worker gets {files}\nand runs: {command}".replace("\n", "\n# "))
         steps += [commands.create()] if arguments.accelerator_type else []
         steps += set_up(commands, run, Path("bundle.tar.gz"))
     if arguments.stop:

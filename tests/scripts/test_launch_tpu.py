@@ -14,6 +14,17 @@ POD = ["--name=pod", "--zone=z", "--poll_seconds=0.05"]
 NEW = [*POD, "--accelerator_type=v5litepod-16"]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def placeholder_lock():
+    lock = ROOT / "requirements.lock"
+    if lock.exists():
+        yield
+        return
+    lock.write_text("jax==0.10.2\n")
+    yield
+    lock.unlink()
+
+
 def add_pod(machine, state="READY"):
     machine.cloud(nodes={"pod": {"state": state, "acceleratorType": "v5litepod-16"}})
     for worker in "01":
@@ -86,6 +97,7 @@ def test_the_checkout_and_the_users_own_files_reach_the_workers(machine, tmp_pat
     assert gin_files.locate("b.gin", search_paths).read_text() == "d_model = 8"
     checkout, *packages = (home / "installed").read_text().splitlines()
     assert Path(checkout).is_relative_to(home) and packages == ["jax[tpu]", "t5>=0.9"]
+    assert (home / "constraints").read_text().split() == (ROOT / "requirements.lock").read_text().split()
     for name in ("meshlm/errors.py", "gin/base.gin"):
         assert Path(checkout, name).read_bytes() == (ROOT / name).read_bytes()
 
@@ -93,6 +105,13 @@ def test_the_checkout_and_the_users_own_files_reach_the_workers(machine, tmp_pat
     assert "is billed" in result.stderr and not is_gone(machine)
     subprocess.run(["bash", "-c", result.stderr.splitlines()[-1]], env=machine.variables, check=True)
     assert is_gone(machine)
+
+
+def test_the_names_of_files_stay_in_the_comments_of_a_dry_run(machine):
+    write(machine.work, {"data/two\nlines": ""})
+    printed = machine.run("tpu", "--dry_run", *NEW, "--upload=data", "train", *AWKWARD).stdout
+    assert "two\n# lines" in printed
+    assert all(line.startswith(("#", "gcloud ")) for line in printed.splitlines())
 
 
 @pytest.mark.parametrize("queued", [False, True])
