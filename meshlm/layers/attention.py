@@ -26,73 +26,71 @@ CAUSAL_SCOPE = "causal_pairs"
 """Products within a `jax.named_scope` of this name count as half of their FLOPs."""
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _Attention(nnx.Module):
     """Multi-head attention.
 
-    Args:
+    Attributes:
+        num_heads: the heads of queries, along the dimension `heads`.
         d_kv: the size of a head's queries and keys.
         d_value: the size of a head's values, if it is not `d_kv`.
         num_memory_heads: fewer heads of keys and values, each shared by a group of query heads. Their
             dimension is `memory_heads`.
         scale_scores: whether to divide scores by sqrt(d_kv). If not, the queries' first weights are divided
             by it, as in Mesh TensorFlow and T5.
+        use_bias: a bias on the queries, keys, values and output.
         dropout_rate: on the attention probabilities.
-        window: in self-attention, a query sees only keys fewer than this many places away.
         query_key_norm: RMS norms on each head's queries and keys. Scores are then always scaled.
         score_cap: squeezes scores to within ± this with a tanh, before any position bias.
         talking_heads: learned mixtures of the heads before and after the softmax (Shazeer et al. 2020).
             They start as the identity.
         kernel: how attention is computed, which changes no result. "auto" takes the fastest for the device.
-        block_size: of the blockwise and splash kernels.
+            "splash" and "flash" take only self-attention.
+        block_size: the queries and keys in a block of the blockwise and splash kernels, or None for their
+            own choice.
     """
 
-    def __init__(
-        self,
-        d_model: int,
-        *,
-        num_heads: int,
-        d_kv: int,
-        d_value: int | None = None,
-        num_memory_heads: int | None = None,
-        scale_scores: bool = False,
-        use_bias: bool = False,
-        dropout_rate: float = 0.0,
-        window: int | None = None,
-        query_key_norm: bool = False,
-        score_cap: float | None = None,
-        talking_heads: bool = False,
-        kernel: KernelName = "auto",
-        block_size: int | None = None,
-    ) -> None:
-        require_positive(num_heads=num_heads, d_kv=d_kv, d_value=d_value, num_memory_heads=num_memory_heads)
-        require_positive(window=window, score_cap=score_cap, block_size=block_size)
-        self.kernel, self.block_size = kernel, block_size
-        require_fraction(dropout_rate=dropout_rate)
-        scale_scores = scale_scores or query_key_norm
-        self.window, self.score_cap = window, score_cap
-        self.num_heads = num_heads
+    d_model: int
+    _: dataclasses.KW_ONLY
+    num_heads: int
+    d_kv: int
+    d_value: int | None = None
+    num_memory_heads: int | None = None
+    scale_scores: bool = False
+    use_bias: bool = False
+    dropout_rate: float = 0.0
+    query_key_norm: bool = False
+    score_cap: float | None = None
+    talking_heads: bool = False
+    kernel: KernelName = "auto"
+    block_size: int | None = None
+
+    def __post_init__(self) -> None:
+        num_heads, num_memory_heads, d_kv = self.num_heads, self.num_memory_heads, self.d_kv
+        require_positive(num_heads=num_heads, num_memory_heads=num_memory_heads, d_kv=d_kv)
+        require_positive(d_value=self.d_value, score_cap=self.score_cap, block_size=self.block_size)
+        require_fraction(dropout_rate=self.dropout_rate)
         self.group_size, remainder = divmod(num_heads, num_memory_heads or num_heads)
         if remainder:
             raise UserError(f"num_memory_heads ({num_memory_heads}) must divide num_heads ({num_heads}).")
-        self.scale_scores = scale_scores
-        self.dropout_rate = dropout_rate
+        self.scale_scores = self.scale_scores or self.query_key_norm
 
         def projection(inputs: Shape, outputs: Shape, gain: float = 1.0) -> Linear:
             initializer = jax.nn.initializers.normal(gain * inputs.size**-0.5)
-            return Linear(inputs, outputs, use_bias=use_bias, initializer=initializer)
+            return Linear(inputs, outputs, use_bias=self.use_bias, initializer=initializer)
 
-        model, heads = Shape(d_model=d_model), Shape(heads=num_heads)
+        model, heads = Shape(d_model=self.d_model), Shape(heads=num_heads)
         memory_heads = heads if self.group_size == 1 else Shape(memory_heads=num_heads // self.group_size)
-        keys, values = Shape(d_kv=d_kv), Shape(d_kv=d_value or d_kv)
-        self.query = projection(model, heads | keys, gain=1.0 if scale_scores else d_kv**-0.5)
+        keys, values = Shape(d_kv=d_kv), Shape(d_kv=self.d_value or d_kv)
+        self.query = projection(model, heads | keys, gain=1.0 if self.scale_scores else d_kv**-0.5)
         self.key = projection(model, memory_heads | keys)
         self.value = projection(model, memory_heads | values)
         self.output = projection(heads | values, model)
-        self.query_norm = HeadNorm(d_kv) if query_key_norm else None
-        self.key_norm = HeadNorm(d_kv) if query_key_norm else None
+        self.query_norm = HeadNorm(d_kv) if self.query_key_norm else None
+        self.key_norm = HeadNorm(d_kv) if self.query_key_norm else None
         mixture = heads | Shape(mixed_heads=num_heads)
-        self.mix_scores = weight(mixture, _identity) if talking_heads else None
-        self.mix_probabilities = weight(mixture, _identity) if talking_heads else None
+        self.mix_scores = weight(mixture, _identity) if self.talking_heads else None
+        self.mix_probabilities = weight(mixture, _identity) if self.talking_heads else None
 
     def _for_heads(
         self, query: NamedTensor, key: NamedTensor, value: NamedTensor
@@ -104,21 +102,27 @@ class _Attention(nnx.Module):
         return query * query.shape["d_kv"] ** -0.5 if self.scale_scores else query, key, value
 
     def _attend(
-        self, operands: Operands, causal: bool, context: Context, plain: Callable[..., NamedTensor]
+        self,
+        operands: Operands,
+        context: Context,
+        plain: Callable[..., NamedTensor],
+        *,
+        causal: bool = False,
+        window: int | None = None,
     ) -> NamedTensor:
         """By the best kernel for whole rows, which may be `plain(query, key, value)`."""
         layout, query = active_layout(), operands.query
         within_row = "length" in operands.key.names
         options = Options(
             causal=causal,
-            window=self.window,
+            window=window,
             score_cap=self.score_cap,
             dropout_rate=self.dropout_rate if context.randomness else 0.0,
             block_size=self.block_size,
             ring=layout.axis("length") if layout and within_row else None,
             platform=platform(),
         )
-        obstacle = None if self.mix_scores is None else "talking heads"
+        obstacle = "talking heads" if self.talking_heads else None
         layer = f"The {context.path.partition('/')[0]}'s {type(self).__name__}"
         kernel = choose(self.kernel, layer, operands, options, obstacle)
         if kernel == "plain":
@@ -182,8 +186,19 @@ def _for_products(key: NamedTensor, value: NamedTensor, context: Context) -> tup
     return key.transpose(*leading, "d_kv", length).astype(dtype), value.astype(dtype)
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class SelfAttention(_Attention):
-    """Attention among the tokens of a stack, as far as the context's mask allows."""
+    """Attention among the tokens of a stack, as far as the context's mask allows.
+
+    Attributes:
+        window: a query sees only keys fewer than this many places away.
+    """
+
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(window=self.window)
+        super().__post_init__()
 
     def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
         query, key, value = project(x, self.query, self.key, self.value, fused=context.cache is None)
@@ -208,7 +223,7 @@ class SelfAttention(_Attention):
             else:
                 side = Side(rule.group, arange("length", x.shape["length"]), rule.is_open)
                 operands = Operands(*self._for_heads(query, key, value), side, side, _by_offset(context))
-                attended = self._attend(operands, rule.causal, context, plain)
+                attended = self._attend(operands, context, plain, causal=rule.causal, window=self.window)
         return self.output(attended)
 
 
@@ -230,14 +245,14 @@ def _by_offset(context: Context) -> NamedTensor | None:
 class CrossAttention(_Attention):
     """Attention from a decoder to the encoder's output for the same segment."""
 
+    window = None  # Not an option: there is no distance between a target and an input.
+
     def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
         memory = context.memory
         if memory is None:
             raise UserError(
                 "CrossAttention has no encoder to attend to. Use it in a Bitransformer's decoder."
             )
-        if self.window is not None:
-            raise UserError("A window has no meaning in CrossAttention. Set SelfAttention.window.")
         cache = {} if context.cache is None else context.cache
         if not cache:
             key, value = project(memory.states, self.key, self.value, fused=context.cache is None)
@@ -253,4 +268,4 @@ class CrossAttention(_Attention):
             return self.output(plain(*tensors))
         queries = Side(context.segment, arange("length", x.shape["length"]))
         keys = Side(memory.segment, arange("memory_length", memory.segment.shape["memory_length"]))
-        return self.output(self._attend(Operands(*tensors, queries, keys), False, context, plain))
+        return self.output(self._attend(Operands(*tensors, queries, keys), context, plain))
