@@ -201,6 +201,7 @@ class SelfAttention(_Attention):
         super().__post_init__()
 
     def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
+        self._check_heads(context)
         query, key, value = project(x, self.query, self.key, self.value, fused=context.cache is None)
         query, key = _normed(query, self.query_norm), _normed(key, self.key_norm)
         if context.positions is not None:
@@ -225,6 +226,15 @@ class SelfAttention(_Attention):
                 operands = Operands(*self._for_heads(query, key, value), side, side, _by_offset(context))
                 attended = self._attend(operands, context, plain, causal=rule.causal, window=self.window)
         return self.output(attended)
+
+    def _check_heads(self, context: Context) -> None:
+        heads = None if context.bias is None else context.bias.shape.get("heads")
+        if heads not in (None, self.num_heads):
+            raise UserError(
+                f"{type(context.positions).__name__} gives all layers of a stack one bias for {heads} heads, "
+                f"and a {type(self).__name__} has {self.num_heads}. Give them all the same num_heads, or set "
+                "LayerStack.positions = @RotaryPositions."
+            )
 
 
 def _by_offset(context: Context) -> NamedTensor | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from meshlm.layers.context import Context, Layer, LayerFactory
 from meshlm.layers.dropout import Dropout
 from meshlm.layers.linear import PRODUCT
 from meshlm.layers.norms import RMSNorm
+from meshlm.layers.position_checks import check_without_self_attention, self_attention_heads
 from meshlm.layers.positions import Positions, PositionsFactory
 from meshlm.layers.records import Records
 from meshlm.layers.weights import require_declared, stacked
@@ -72,7 +74,7 @@ class LayerStack(nnx.Module):
             "residual" adds what the first sublayer was given.
         initial_sublayers: applied before the first block.
         final_sublayers: applied after the last block.
-        positions: the position encoding.
+        positions: the position encoding. Rotary, relative and ALiBi need self-attention in the stack.
         share_weights: every block uses the same weights, or with several lists, every block of one list.
         scan: compile one block and loop over it, so that compile time does not grow with depth.
         rematerialize: keep only each block's input for the backward pass, and compute the rest again.
@@ -132,10 +134,12 @@ class LayerStack(nnx.Module):
         self.blocks: Chain | list[Chain] = nnx.data(stacked(turn, 1 if share_weights else self.turns))
         self.initial = Chain([step(each) for each in initial_sublayers])
         self.final = Chain([step(each) for each in final_sublayers])
-        num_heads = next(
-            (layer.num_heads for each in made for layer in each if hasattr(layer, "num_heads")), 1
-        )
-        self.positions = positions(d_model, num_heads)
+        # The layers come before what they hold, and before the sublayers.
+        modules = [*itertools.chain(*made), *(module for _, module in nnx.iter_modules(self))]
+        num_heads = self_attention_heads(modules)
+        self.positions = positions(d_model, num_heads or 1)
+        if num_heads is None:
+            check_without_self_attention(self.positions, [each for each in modules if each is not self])
         require_declared(self)
 
     @property
