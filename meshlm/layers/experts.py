@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from meshlm.errors import UserError, require_fraction, require_positive
+from meshlm.layers.attention import CrossAttention, SelfAttention
 from meshlm.layers.context import Context, LayerFactory
 from meshlm.layers.linear import Linear
 from meshlm.layers.randomness import Randomness
+from meshlm.layers.recurrent import LSTM, RNN
 from meshlm.layers.weights import stacked
 from meshlm.mesh import NamedTensor, Shape, arange, constrain, lift, named, softmax, take, where
 from meshlm.mesh.active import giving_way, rounded_up, unsplit
@@ -22,8 +24,18 @@ OVERFLOW_SCOPE = "expert_overflow"
 _ROUND = 1.25
 
 
+def _mixing_error(subject: str) -> UserError:
+    return UserError(
+        f"{subject} reads other tokens, and an expert gets its tokens out of their rows. Set Experts.expert "
+        "to a layer that treats each token alone, such as @FeedForward, and mix tokens in LayerStack.layers."
+    )
+
+
 class _ExpertContext(Context):
-    """An expert sees queues of tokens, and not the rows that losses and logs are averaged over."""
+    """An expert sees queues of tokens, and not the rows that mixing, losses and logs are defined on."""
+
+    def remember(self, name: str, x: NamedTensor) -> NamedTensor:
+        raise _mixing_error("A layer that calls context.remember")
 
     def add_loss(self, values: NamedTensor) -> None:
         raise UserError("An expert cannot add a loss. Add it in a layer or sublayer around Experts.")
@@ -68,6 +80,9 @@ class Experts(nnx.Module):
         self.balance_loss, self.z_loss = balance_loss, z_loss
         self.router = Linear(Shape(d_model=d_model), Shape(choices=num_experts))
         self.expert = stacked(cast(Any, expert(d_model)), num_experts, "experts")
+        for _, module in nnx.iter_modules(self.expert):
+            if isinstance(module, SelfAttention | CrossAttention | RNN | LSTM):
+                raise _mixing_error(type(module).__name__)
 
     @property
     def gives_up(self) -> dict[str, str]:

@@ -87,3 +87,11 @@ def test_head_counts_may_differ_unless_the_layers_share_a_bias():
     for positions in (layers.ALiBi, layers.RelativePositions):
         with pytest.raises(UserError, match=f"{positions.__name__} .* 2 heads, and a SelfAttention has 4"):
             trace(positions)
+
+
+@pytest.mark.parametrize(
+    "expert", [layers.LSTM, layers.RNN, CROSS_ATTENTION, functools.partial(Wrapper, inner=ATTENTION)]
+)
+def test_an_expert_that_mixes_tokens_is_refused_when_it_is_built(expert):
+    with pytest.raises(UserError, match=r"(LSTM|RNN|Attention) reads other tokens.*@FeedForward"):
+        layers.Experts(8, expert=expert)

@@ -253,3 +253,12 @@ def test_an_expert_that_adds_a_loss_is_refused_and_not_ignored():
 
     with pytest.raises(UserError, match="An expert cannot add a loss"):
         applied(layers.Experts(D_MODEL, expert=functools.partial(Penalized, d_ff=4)))
+
+
+def test_an_expert_cannot_reach_the_other_tokens_of_its_queue():
+    class Mixing(layers.FeedForward):
+        def __call__(self, x, context):
+            return x + context.remember("x", x).mean("memory_length")
+
+    with pytest.raises(UserError, match="remember reads other tokens"):
+        applied(layers.Experts(D_MODEL, expert=functools.partial(Mixing, d_ff=4)))
