@@ -61,13 +61,13 @@ class Context:
         bias: what that encoding adds to the scores of self-attention, if anything.
         records: where `add_loss` and `log` write, or None when decoding.
         path: the layer's place in the model, as in the paths of its weights.
-        origin: the rule that `mask` was made by, and then `mask`, `offset` and `bias` as they were made.
     """
 
     segment: NamedTensor
     position: NamedTensor
     mask: NamedTensor
     offset: NamedTensor
+    _: dataclasses.KW_ONLY
     memory: Memory | None = None
     attribute: NamedTensor | None = None
     randomness: Randomness | None = None
@@ -77,7 +77,8 @@ class Context:
     bias: NamedTensor | None = None
     records: Records | None = None
     path: str = ""
-    origin: tuple[Visibility, NamedTensor, NamedTensor, NamedTensor | None] | None = None
+    # The rule that `mask` was made by, and then `mask`, `offset` and `bias` as they were made.
+    _origin: tuple[Visibility, NamedTensor, NamedTensor, NamedTensor | None] | None = None
 
     @classmethod
     def over(
@@ -89,18 +90,18 @@ class Context:
         if isinstance(visible, NamedTensor):
             return cls(segment, position, visible, offset, **rest)
         mask = visible.mask()  # The compiler drops it, unless a layer reads it.
-        return cls(segment, position, mask, offset, origin=(visible, mask, offset, None), **rest)
+        return cls(segment, position, mask, offset, _origin=(visible, mask, offset, None), **rest)
 
     def with_positions(self, positions: Positions) -> Context:
         bias = positions.bias(self.offset)
-        origin = self.origin and (*self.origin[:3], bias)
-        return dataclasses.replace(self, positions=positions, bias=bias, origin=origin)
+        origin = self._origin and (*self._origin[:3], bias)
+        return dataclasses.replace(self, positions=positions, bias=bias, _origin=origin)
 
     @property
     def visibility(self) -> Visibility | None:
         """The rule for `mask`, or None in a decoding step and once a layer has replaced what it gave."""
-        if self.origin and all(map(operator.is_, self.origin[1:], (self.mask, self.offset, self.bias))):
-            return self.origin[0]
+        if self._origin and all(map(operator.is_, self._origin[1:], (self.mask, self.offset, self.bias))):
+            return self._origin[0]
         return None
 
     @property
@@ -116,7 +117,7 @@ class Context:
             path=f"{self.path}/{name}",
         )
 
-    def dropout(self, x: NamedTensor, rate: float, site: str = "dropout") -> NamedTensor:
+    def dropout(self, x: NamedTensor, rate: float, *, site: str = "dropout") -> NamedTensor:
         """Dropout while training. Two uses in one layer need different names for their `site`."""
         if self.randomness is None or rate == 0:
             return x

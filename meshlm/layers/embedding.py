@@ -77,17 +77,15 @@ class Embedding(nnx.Module):
         logit_cap: float | None = None,
         tokens_at_once: int | None = None,
     ) -> None:
-        require_positive(tokens_at_once=tokens_at_once)
-        self.tokens_at_once = tokens_at_once
-        require_positive(
-            d_model=d_model, size=size, divisor=divisor, d_embedding=d_embedding, logit_cap=logit_cap
-        )
+        require_positive(d_model=d_model, size=size, divisor=divisor, d_embedding=d_embedding)
+        require_positive(logit_cap=logit_cap, tokens_at_once=tokens_at_once)
         self.size = size or num_ids
         if self.size < num_ids:
             raise UserError(
                 f"Embedding.size is {size}, and the vocabulary has {num_ids} ids. Raise or unset it."
             )
         self.d_model, self.scaling, self.logit_cap = d_model, scaling, logit_cap
+        self.tokens_at_once = tokens_at_once
         vocab, model = Shape(vocab=-(-self.size // divisor) * divisor), Shape(d_model=d_model)
         if scaling == "one_hot":
             of_table, of_output = fan_in_uniform(self.size), fan_in_uniform(d_model)

@@ -3,7 +3,6 @@
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
 
 from meshlm.layers.weights import Initializer, fan_in_uniform, weight
 from meshlm.mesh import NamedTensor, Shape, concatenate, einsum, unstack
@@ -44,21 +43,21 @@ class Linear(nnx.Module):
         inputs, outputs = (Shape((name, shape[name]) for name in x) for x in (self.inputs, self.outputs))
         self.adapter = nnx.data(Adapter(shape.without(*inputs, *outputs), inputs, outputs, rank, scale))
 
-    def __call__(self, x: NamedTensor, dtype: DTypeLike | None = None) -> NamedTensor:
-        """The result has `dtype`, by default that of `x`."""
-        return self._finish(x, self._product(x, self.kernel.read(x.dtype), dtype), dtype)
+    def __call__(self, x: NamedTensor) -> NamedTensor:
+        """The result has the type of `x`."""
+        return self._finish(x, self._product(x, self.kernel.read(x.dtype)))
 
-    def _product(self, x: NamedTensor, kernel: NamedTensor, dtype: DTypeLike | None = None) -> NamedTensor:
+    def _product(self, x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
         # Additions are in float32, so that a bias's gradient, a sum over every token, is too.
         adds = self.bias is not None or self.adapter is not None
-        return einsum(x, kernel, over=self.inputs, dtype="float32" if adds else dtype)
+        return einsum(x, kernel, over=self.inputs, dtype="float32" if adds else None)
 
-    def _finish(self, x: NamedTensor, y: NamedTensor, dtype: DTypeLike | None = None) -> NamedTensor:
+    def _finish(self, x: NamedTensor, y: NamedTensor) -> NamedTensor:
         if self.adapter is not None:
             narrow = einsum(x, self.adapter.down.read(x.dtype), over=self.inputs) * self.adapter.scale
             y = y + einsum(narrow, self.adapter.up.read(x.dtype), over="low_rank", dtype="float32")
         y = y if self.bias is None else y + self.bias.read()
-        return checkpoint_name(y.astype(dtype or x.dtype), PRODUCT)
+        return checkpoint_name(y.astype(x.dtype), PRODUCT)
 
 
 def project(x: NamedTensor, *maps: Linear, fused: bool) -> list[NamedTensor]:

@@ -71,6 +71,7 @@ class SinusoidalPositions(Positions):
     def __init__(self, d_model: int, num_heads: int, *, base: float = 10000.0) -> None:
         if d_model % 2:
             raise UserError(f"Sinusoidal positions need an even d_model, not {d_model}.")
+        require_positive(base=base)
         self.base = base
 
     def embed(self, x: NamedTensor, position: NamedTensor) -> NamedTensor:
@@ -126,10 +127,10 @@ class ALiBi(Positions):
         # Heads beyond the last power of two take the slopes between those of the others.
         power = 1 << (num_heads.bit_length() - 1)
         steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * (num_heads - power), 2)]
-        self.slopes = tuple(2.0 ** (-4 * step / power) for step in steps)
+        self._slopes = tuple(2.0 ** (-4 * step / power) for step in steps)
 
     def bias(self, offset: NamedTensor) -> NamedTensor:
-        return -named(jnp.asarray(self.slopes, jnp.float32), "heads") * abs(offset)
+        return -named(jnp.asarray(self._slopes, jnp.float32), "heads") * abs(offset)
 
 
 class RelativePositions(Positions):
@@ -157,7 +158,7 @@ class RelativePositions(Positions):
         self.num_buckets, self.max_distance, self.bidirectional = num_buckets, max_distance, bidirectional
         self.table = weight(Shape(heads=num_heads, buckets=num_buckets), jax.nn.initializers.glorot_uniform())
 
-    def buckets(self, offset: NamedTensor) -> NamedTensor:
+    def _buckets(self, offset: NamedTensor) -> NamedTensor:
         """Half of the buckets hold one distance each. The rest widen geometrically up to `max_distance`."""
         count = self.num_buckets // 2 if self.bidirectional else self.num_buckets
         exact = count // 2
@@ -170,4 +171,4 @@ class RelativePositions(Positions):
         return bucket + (offset > 0) * count if self.bidirectional else bucket
 
     def bias(self, offset: NamedTensor) -> NamedTensor:
-        return take(self.table.read(), "buckets", self.buckets(offset))
+        return take(self.table.read(), "buckets", self._buckets(offset))

@@ -57,9 +57,9 @@ class Randomness:
 
     def bits(self, shape: Shape) -> NamedTensor:
         """32 random bits for each element."""
-        return lift(_mix)(self.counter(shape).broadcast_to(shape))
+        return lift(_mix)(self._counter(shape).broadcast_to(shape))
 
-    def counter(self, shape: Shape) -> NamedTensor:
+    def _counter(self, shape: Shape) -> NamedTensor:
         """What is hashed for each element."""
         return functools.reduce(operator.add, self.terms(shape))
 
@@ -76,7 +76,7 @@ class Randomness:
         return lift(lambda bits: ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23)(self.bits(shape))
 
     def dropout(self, x: NamedTensor, rate: float) -> NamedTensor:
-        return dropout_by_counter(x, self.counter(x.shape), rate)
+        return dropout_by_counter(x, self._counter(x.shape), rate)
 
 
 def dropout_by_counter(x: NamedTensor, counter: NamedTensor, rate: float) -> NamedTensor:

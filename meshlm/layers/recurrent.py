@@ -47,7 +47,7 @@ def recur(cell: Cell, x: NamedTensor, state_shape: Shape, context: Context) -> N
 class _Recurrent(nnx.Module):
     """Weights start uniform in ±sqrt(3 / fan-in), and biases at zero. The state is as wide as `d_model`."""
 
-    def __init__(self, d_model: int, gates: Shape, project_inputs: bool) -> None:
+    def __init__(self, d_model: int, gates: Shape, *, project_inputs: bool) -> None:
         model, units = Shape(d_model=d_model), gates | Shape(units=d_model)
         initializer = fan_in_uniform(d_model)
         self.input = Linear(model, units, initializer=initializer) if project_inputs else None
@@ -71,7 +71,7 @@ class RNN(_Recurrent):
     """
 
     def __init__(self, d_model: int, *, project_inputs: bool = True) -> None:
-        super().__init__(d_model, Shape(), project_inputs)
+        super().__init__(d_model, Shape(), project_inputs=project_inputs)
 
     def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
         drive, feedback = self._drive(x)
@@ -87,7 +87,7 @@ class LSTM(_Recurrent):
     """Long short-term memory. `gates` runs over input, forget, candidate and output."""
 
     def __init__(self, d_model: int) -> None:
-        super().__init__(d_model, Shape(gates=4), True)
+        super().__init__(d_model, Shape(gates=4), project_inputs=True)
 
     def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
         drive, feedback = self._drive(x)

@@ -85,7 +85,7 @@ def test_buckets_agree_with_mesh_tensorflow(case):
     positions = layers.RelativePositions(
         1, 1, **{key: case[key] for key in ("num_buckets", "max_distance", "bidirectional")}
     )
-    assert positions.buckets(named(BUCKETS["relative_position"], "length")).array.tolist() == case["buckets"]
+    assert positions._buckets(named(BUCKETS["relative_position"], "length")).array.tolist() == case["buckets"]
 
 
 def test_first_weights_have_mesh_tensorflows_statistics():

@@ -92,8 +92,8 @@ def test_attention_equals_a_loop_over_tokens(options):
 
 
 def test_alibi_slopes_are_the_papers_for_any_number_of_heads():
-    close(layers.ALiBi(8, 8).slopes, 2.0 ** -np.arange(1, 9))
-    close(layers.ALiBi(8, 12).slopes, 2.0 ** -np.array([1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5]))
+    close(layers.ALiBi(8, 8)._slopes, 2.0 ** -np.arange(1, 9))
+    close(layers.ALiBi(8, 12)._slopes, 2.0 ** -np.array([1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5]))
 
 
 @pytest.mark.parametrize(
