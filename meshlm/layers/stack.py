@@ -103,6 +103,13 @@ class LayerStack(nnx.Module):
         require_positive(num_layers=num_layers)
         if list(sublayers).count("layer") != 1:
             raise UserError("LayerStack.sublayers must have 'layer' once, where the layer itself is applied.")
+        others = [each for each in sublayers if each not in ("layer", _RESIDUAL)]
+        for each in (*others, *initial_sublayers, *final_sublayers):
+            if isinstance(each, str):
+                raise UserError(
+                    f"{each!r} is not a layer. The only words are 'layer' and 'residual', in "
+                    "LayerStack.sublayers."
+                )
         self.num_layers, self.scan, self.rematerialize = num_layers, scan, rematerialize
         nested = any(isinstance(each, Sequence) for each in layers)
         lists = cast(Sequence[Sequence[LayerFactory]], layers if nested else [layers])

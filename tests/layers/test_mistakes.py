@@ -95,3 +95,9 @@ def test_head_counts_may_differ_unless_the_layers_share_a_bias():
 def test_an_expert_that_mixes_tokens_is_refused_when_it_is_built(expert):
     with pytest.raises(UserError, match=r"(LSTM|RNN|Attention) reads other tokens.*@FeedForward"):
         layers.Experts(8, expert=expert)
+
+
+@pytest.mark.parametrize("options", [{"sublayers": ["layer", "residul"]}, {"final_sublayers": ["layer"]}])
+def test_a_stray_word_among_sublayers_is_refused(options):
+    with pytest.raises(UserError, match="is not a layer"):
+        stack(layers.LSTM, positions=layers.Positions, **options)
