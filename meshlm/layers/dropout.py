@@ -8,7 +8,11 @@ from meshlm.mesh import NamedTensor
 
 
 class Dropout(nnx.Module):
-    """Zeroes a share `rate` of the values while training, and scales up the rest."""
+    """Zeroes some of the values while training, and scales up the rest.
+
+    Args:
+        rate: the share that is zeroed, from 0 to below 1.
+    """
 
     def __init__(self, d_model: int, *, rate: float = 0.0) -> None:
         require_fraction(rate=rate)

@@ -52,6 +52,8 @@ class Experts(nnx.Module):
 
     Args:
         expert: a layer that treats each token alone.
+        num_experts: the copies of `expert`, each with weights of its own.
+        top_k: how many of them each token goes to.
         capacity_factor: in each row, an expert takes at most this many times its even share of the
             positions, earliest first, and gives zero for the rest. With None no token is dropped.
         balance_loss: the weight of Switch's loss. It is taken within each example, so that it does not

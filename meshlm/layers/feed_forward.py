@@ -30,6 +30,8 @@ class FeedForward(nnx.Module):
         d_ff: the width of the hidden layer.
         activation: "gelu" is the tanh form. Gated, "sigmoid" makes a GLU, "linear" a bilinear layer, "relu"
             ReGLU, "gelu" GEGLU and "silu" SwiGLU (Shazeer 2020).
+        gated: multiply the activation by a second projection, which makes three matrices in place of two.
+        use_bias: a bias on each projection.
         dropout_rate: on the hidden layer.
     """
 

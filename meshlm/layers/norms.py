@@ -24,7 +24,11 @@ class HeadNorm(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    """Divides by the root mean square, then scales."""
+    """Divides by the root mean square, then scales.
+
+    Args:
+        epsilon: added to the mean square, under the root.
+    """
 
     def __init__(self, d_model: int, *, epsilon: float = 1e-6) -> None:
         self.epsilon = epsilon
@@ -35,7 +39,11 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    """Subtracts the mean and divides by the deviation, then scales and shifts."""
+    """Subtracts the mean and divides by the deviation, then scales and shifts.
+
+    Args:
+        epsilon: added to the variance, under the root.
+    """
 
     def __init__(self, d_model: int, *, epsilon: float = 1e-5) -> None:
         self.epsilon = epsilon

@@ -42,7 +42,12 @@ PositionsFactory = Callable[[int, int], Positions]
 
 
 class LearnedPositions(Positions):
-    """Adds a learned vector for each position, which starts normal with this `deviation`."""
+    """Adds a learned vector for each position.
+
+    Args:
+        max_length: the positions that have a vector. Longer rows are refused.
+        deviation: of the normal distribution that the vectors start from.
+    """
 
     def __init__(
         self, d_model: int, num_heads: int, *, max_length: int = 512, deviation: float = 1.0
@@ -66,7 +71,11 @@ def _angles(position: NamedTensor, name: str, frequencies: np.ndarray) -> NamedT
 
 
 class SinusoidalPositions(Positions):
-    """Adds sines (the first half of `d_model`) and cosines of the position (Vaswani et al. 2017)."""
+    """Adds sines (the first half of `d_model`) and cosines of the position (Vaswani et al. 2017).
+
+    Args:
+        base: the frequencies fall geometrically from 1 to nearly 1 / base radians a position.
+    """
 
     def __init__(self, d_model: int, num_heads: int, *, base: float = 10000.0) -> None:
         if d_model % 2:
@@ -83,9 +92,12 @@ class RotaryPositions(Positions):
     """Rotates queries and keys (Su et al. 2021). Element i of `d_kv` pairs with element i + d_kv / 2.
 
     Args:
+        base: the frequencies fall geometrically from 1 to nearly 1 / base radians a position. Llama's
+            `rope_theta`.
         stretch: slows the rotations by this factor, for a longer context.
         original_length: if set, stretch as Llama 3.1 does: fully the pairs that make fewer than `turns[0]`
             turns in this length, not at all those that make more than `turns[1]`, and in part the rest.
+        turns: those two limits, which matter only with `original_length`.
     """
 
     def __init__(
@@ -137,6 +149,9 @@ class RelativePositions(Positions):
     """T5's learned bias for each head and bucket of distance, shared by the layers of a stack.
 
     Args:
+        num_buckets: the biases of each head, shared between the two directions if `bidirectional`. Half
+            are for one distance each, and the rest for ranges that widen geometrically.
+        max_distance: all keys this far away or more share the last bucket of their direction.
         bidirectional: whether keys after the query get buckets of their own. Encoders and prefix models
             need that.
     """

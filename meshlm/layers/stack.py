@@ -70,6 +70,7 @@ class LayerStack(nnx.Module):
 
     Args:
         layers: the layers of a block. Or a list of such lists, which the blocks take in turn.
+        num_layers: the number of blocks, which must be a multiple of the number of lists.
         sublayers: what happens around each layer, in order. "layer" stands for the layer itself, and
             "residual" adds what the first sublayer was given.
         initial_sublayers: applied before the first block.
