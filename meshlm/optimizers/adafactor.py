@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from meshlm.errors import require_positive
 from meshlm.layers import Weights
 from meshlm.mesh import NamedTensor, Shape, full, lift
 
@@ -34,7 +35,7 @@ class Adafactor:
         multiply_by_parameter_scale: make updates relative to the root mean square of the weight.
         min_dim_size_to_factor: the two largest axes are factored if both are at least this long.
         epsilon: added to squared gradients.
-        min_parameter_scale: the floor on that root mean square.
+        min_parameter_scale: the floor on a weight's root mean square, so that one of zeros can move.
     """
 
     decay_exponent: float = 0.8
@@ -43,6 +44,9 @@ class Adafactor:
     min_dim_size_to_factor: int = 128
     epsilon: float = 1e-30
     min_parameter_scale: float = 1e-3
+
+    def __post_init__(self) -> None:
+        require_positive(clipping_threshold=self.clipping_threshold)
 
     def __call__(self, learning_rate: Any) -> optax.GradientTransformation:
         def init(weights: Weights) -> _State:

@@ -10,9 +10,8 @@ import optax
 from meshlm.errors import UserError, require_fraction, require_positive
 from meshlm.layers import Weights
 from meshlm.mesh import NamedTensor, is_named
-from meshlm.optimizers.standard import AdamW
+from meshlm.optimizers.standard import COPIES, AdamW
 
-_COPIES = ("layers", "experts")
 # AdamW's updates have about this root mean square (Liu et al. 2025).
 _UPDATE_SIZE = 0.2
 
@@ -25,7 +24,9 @@ class Muon:
     Updates are scaled to the size of AdamW's, so that the two can share a learning rate and a weight decay.
 
     Attributes:
+        momentum: the decay of the moving average of the kernels' gradients.
         iterations: of Newton-Schulz, which brings the singular values near 1.
+        others: for embeddings, norms, biases, routers and adapters. Its `weight_decay` is the kernels' too.
     """
 
     momentum: float = 0.95
@@ -50,7 +51,7 @@ class Muon:
 
 def _labels(weights: Weights) -> dict[str, str]:
     def is_kernel(path: str, x: NamedTensor) -> bool:
-        in_block = {"layers", "d_model"} <= set(x.names) and len(x.shape.without(*_COPIES)) > 1
+        in_block = {"layers", "d_model"} <= set(x.names) and len(x.shape.without(*COPIES)) > 1
         return in_block and path.endswith("/kernel") and not path.endswith("/router/kernel")
 
     labels = {path: "muon" if is_kernel(path, x) else "others" for path, x in weights.items()}
@@ -64,12 +65,12 @@ def _labels(weights: Weights) -> dict[str, str]:
 
 def _matrix_axes(weights: Any) -> Any:
     def axes(x: NamedTensor) -> NamedTensor:
-        others = tuple(map(x.shape.axis, x.shape.without("d_model", *_COPIES)))
+        others = tuple(map(x.shape.axis, x.shape.without("d_model", *COPIES)))
         return NamedTensor(optax.contrib.MuonDimensionNumbers(x.shape.axis("d_model"), others), x.names)
 
     return jax.tree.map(axes, weights, is_leaf=is_named)
 
 
 def _sized(update: NamedTensor) -> NamedTensor:
-    longer_side = max(update.shape["d_model"], update.shape.without("d_model", *_COPIES).size)
+    longer_side = max(update.shape["d_model"], update.shape.without("d_model", *COPIES).size)
     return update * (_UPDATE_SIZE * math.sqrt(longer_side))

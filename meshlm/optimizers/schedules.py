@@ -12,7 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 
-from meshlm.errors import require_fraction, require_positive
+from meshlm.errors import UserError, require_fraction, require_positive
 
 
 @runtime_checkable
@@ -25,6 +25,12 @@ def value_at(schedule: float | Schedule, step: Any, total: int) -> jax.Array:
     return jnp.asarray(schedule(step, total) if callable(schedule) else schedule, jnp.float32)
 
 
+def _require_not_negative(**values: float) -> None:
+    for name, value in values.items():
+        if value < 0:
+            raise UserError(f"{name} must be 0 or more, not {value}.")
+
+
 def _steps(steps_or_fraction: float, total: int) -> float:
     return steps_or_fraction * total if steps_or_fraction <= 1 else steps_or_fraction
 
@@ -35,13 +41,19 @@ def _ramp(steps: Any, length: float) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class LinearWarmup:
-    """Rises from 0 to 1 over a number of steps, or over a fraction of training if that is 1 or less.
+    """Rises from 0 to 1, and stays there.
 
-    It first stays at 0 for `delay`, which is in steps or a fraction likewise.
+    Attributes:
+        steps_or_fraction: how long it rises: in steps, or as a fraction of training if it is 1 or less.
+        delay: how long it first stays at 0, in steps or as a fraction likewise.
     """
 
     steps_or_fraction: float = 10000
+    _: dataclasses.KW_ONLY
     delay: float = 0
+
+    def __post_init__(self) -> None:
+        _require_not_negative(steps_or_fraction=self.steps_or_fraction)
 
     def __call__(self, step: Any, total: int) -> jax.Array:
         step = step - _steps(self.delay, total)
@@ -50,9 +62,16 @@ class LinearWarmup:
 
 @dataclasses.dataclass(frozen=True)
 class LinearDecay:
-    """Falls from 1 to 0 over the last steps, or over the last fraction of training if that is 1 or less."""
+    """Stays at 1, and then falls to reach 0 at the end of training.
+
+    Attributes:
+        steps_or_fraction: how long it falls: in steps, or as a fraction of training if it is 1 or less.
+    """
 
     steps_or_fraction: float = 0.1
+
+    def __post_init__(self) -> None:
+        _require_not_negative(steps_or_fraction=self.steps_or_fraction)
 
     def __call__(self, step: Any, total: int) -> jax.Array:
         return _ramp(total - step, _steps(self.steps_or_fraction, total))
@@ -60,7 +79,11 @@ class LinearDecay:
 
 @dataclasses.dataclass(frozen=True)
 class CosineDecay:
-    """Falls from 1 to `final` along half a cosine."""
+    """Falls from 1 to `final` along half a cosine.
+
+    Attributes:
+        final: the value at the end of training.
+    """
 
     final: float = 0.0
 
@@ -70,9 +93,15 @@ class CosineDecay:
 
 @dataclasses.dataclass(frozen=True)
 class TruncatedRsqrt:
-    """max(step, warmup_steps)^-0.5. If `normalized`, it is scaled to start at 1."""
+    """max(step, warmup_steps)^-0.5.
+
+    Attributes:
+        warmup_steps: how long it is constant before it falls.
+        normalized: scale it to start at 1.
+    """
 
     warmup_steps: int = 10000
+    _: dataclasses.KW_ONLY
     normalized: bool = False
 
     def __post_init__(self) -> None:
@@ -84,9 +113,15 @@ class TruncatedRsqrt:
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """The product of numbers and schedules, as if training began at step `offset`."""
+    """The product of numbers and schedules.
+
+    Attributes:
+        factors: the numbers and schedules. With none it is 1.
+        offset: the factors count steps, and the length of training, as if it began at this step.
+    """
 
     factors: Sequence[float | Schedule] = ()
+    _: dataclasses.KW_ONLY
     offset: int = 0
 
     def __call__(self, step: Any, total: int) -> jax.Array:
@@ -94,14 +129,25 @@ class Product:
         return math.prod(values, start=jnp.ones(()))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Noam:
-    """Mesh TensorFlow's default: `TruncatedRsqrt`, with a linear decay over the last part of training."""
+    """Mesh TensorFlow's default: `TruncatedRsqrt`, with a linear decay over the last part of training.
+
+    Attributes:
+        warmup_steps: for this long it is constant, at `multiplier` / sqrt(warmup_steps).
+        linear_decay_fraction: the last part of training, over which it also falls to 0. 0 turns that off.
+        multiplier: scales the whole schedule.
+        offset: it counts steps, and the length of training, as if that began at this step.
+    """
 
     warmup_steps: int = 10000
     linear_decay_fraction: float = 0.1
     multiplier: float = 1.0
     offset: int = 0
+
+    def __post_init__(self) -> None:
+        require_positive(warmup_steps=self.warmup_steps)
+        _require_not_negative(linear_decay_fraction=self.linear_decay_fraction)
 
     def __call__(self, step: Any, total: int) -> jax.Array:
         factors = (
@@ -109,12 +155,19 @@ class Noam:
             TruncatedRsqrt(self.warmup_steps),
             LinearDecay(self.linear_decay_fraction),
         )
-        return Product(factors, self.offset)(step, total)
+        return Product(factors, offset=self.offset)(step, total)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SlantedTriangular:
-    """Rises from `maximum / ratio` to `maximum` over `cut_fraction` of training, then falls back (ULMFiT)."""
+    """Rises in a line to a peak, then falls back in a line (ULMFiT, Howard and Ruder 2018).
+
+    Attributes:
+        cut_fraction: the part of training over which it rises.
+        ratio: the peak divided by the first value.
+        maximum: the value at the peak.
+        start_step: shifts the whole triangle this many steps later, and does not shorten it.
+    """
 
     cut_fraction: float = 0.1
     ratio: float = 32

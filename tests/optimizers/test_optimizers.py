@@ -4,6 +4,7 @@ import optax
 import pytest
 
 from meshlm import optimizers
+from meshlm.errors import UserError
 from meshlm.mesh import named
 from tests import tiny
 
@@ -15,13 +16,13 @@ SCHEDULES = {
     "truncated_rsqrt": optimizers.TruncatedRsqrt,
     "learning_rate_schedule_noam": optimizers.Noam,
     "linear_decay_learning_rate": lambda initial_lr=0.1, offset=0: optimizers.Product(
-        [initial_lr, optimizers.LinearDecay(1)], offset
+        [initial_lr, optimizers.LinearDecay(1)], offset=offset
     ),
     "slanted_triangular": lambda max_learning_rate=0.01, **rest: optimizers.SlantedTriangular(
         maximum=max_learning_rate, **rest
     ),
     "product_learning_rate": lambda factors, offset=0: optimizers.Product(
-        [schedule(each) for each in factors], offset
+        [schedule(each) for each in factors], offset=offset
     ),
 }
 
@@ -111,3 +112,18 @@ def test_adamw_decays_matrices_only():
 def test_two_steps_on_a_constant_gradient(optimizer, expected):
     steps, _ = history(optimizer(0.1), {"x": named([0.0], "a")}, [{"x": named([4.0], "a")}] * 2)
     assert steps[-1]["x"].array[0] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (optimizers.AdamW, "beta2", 1.0),
+        (optimizers.Adafactor, "clipping_threshold", 0.0),
+        (optimizers.LinearWarmup, "steps_or_fraction", -100),
+        (optimizers.LinearDecay, "steps_or_fraction", -0.1),
+        (optimizers.Noam, "warmup_steps", 0),
+    ],
+)
+def test_an_option_out_of_range_is_refused_at_once(kind, name, value):
+    with pytest.raises(UserError, match=f"{name} must be"):
+        kind(**{name: value})
