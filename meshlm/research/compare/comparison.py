@@ -1,17 +1,15 @@
-"""Compares variants: their metrics over seeds, their differences from a baseline, and reasons for doubt."""
+"""Compares variants: their metrics over seeds, and their differences from a baseline."""
 
 import dataclasses
-import shlex
 import statistics
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from meshlm.errors import UserError, suggestion
 from meshlm.research.compare.bootstrap import Bootstrap, Statistic, statistic_of
+from meshlm.research.compare.caveats import comparable, gaps, mismatches
 from meshlm.research.compare.groups import Group, choose_baseline, differing_settings, group_runs
 from meshlm.research.compare.runs import SavedRun, read_folders
-
-_PER_TOKEN = ("loss", "perplexity", "accuracy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +79,8 @@ def compare(
             raise UserError(f"No run has a {split} metric {name!r}.{hint}")
     names = list(dict.fromkeys(metrics)) or known
 
-    warnings = [line for group in groups for line in _gaps(group, split, checkpoint)]
-    warnings += _mismatches(groups, first, split)
+    warnings = [line for group in groups for line in gaps(group, split, checkpoint)]
+    warnings += mismatches(groups, first, split)
     rows = []
     for group, settings in zip(groups, differing_settings(groups), strict=True):
         measures = {name: each for name in names if (each := _measure(name, group, first, bootstrap))}
@@ -132,7 +130,7 @@ def _measure(metric: str, group: Group, baseline: Group, bootstrap: Bootstrap) -
         return None
     values = [run.metrics[metric] for run in own]
     measure = Measure(statistics.fmean(values), statistics.stdev(values) if len(own) > 1 else None, values)
-    if group is baseline or not theirs or not _comparable(metric, [*own, *theirs]):
+    if group is baseline or not theirs or not comparable(metric, [*own, *theirs]):
         return measure
     difference = measure.mean - statistics.fmean(run.metrics[metric] for run in theirs)
     first, second = _statistics(metric, theirs), _statistics(metric, own)
@@ -145,102 +143,3 @@ def _statistics(metric: str, runs: Sequence[SavedRun]) -> list[Statistic] | None
         each for run in runs if run.examples and (each := statistic_of(metric, run.results, run.examples))
     ]
     return found if len(found) == len(runs) else None
-
-
-def _vary(runs: Sequence[SavedRun], fact: Callable[[SavedRun], Hashable]) -> bool:
-    """Whether a fact differs among the runs of which it is known."""
-    return len({fact(run) for run in runs} - {None}) > 1
-
-
-def _column(name: str) -> Callable[[SavedRun], Hashable]:
-    def values(run: SavedRun) -> Hashable:
-        return (
-            repr([each.get(name) for each in run.examples])
-            if run.examples and name in run.examples[0]
-            else None
-        )
-
-    return values
-
-
-def _other_data(runs: Sequence[SavedRun]) -> bool:
-    if any(_vary(runs, _column(name)) for name in ("example", "input", "references")):
-        return True
-    # Fingerprints and counts are of tokens, so they say nothing across vocabularies.
-    facts = [lambda run: run.evaluation_data, lambda run: run.results.get("tokens"), _column("tokens")]
-    alike = ([run for run in runs if run.vocabulary == each] for each in {run.vocabulary for run in runs})
-    return any(_vary(part, fact) for part in alike for fact in facts)
-
-
-def _comparable(metric: str, runs: Sequence[SavedRun]) -> bool:
-    if metric in _PER_TOKEN and _vary(runs, lambda run: run.vocabulary):
-        return False
-    return not _other_data(runs) and not _vary(runs, _signature(metric))
-
-
-def _signature(metric: str) -> Callable[[SavedRun], Hashable]:
-    return lambda run: run.results.get(f"{metric}_signature")
-
-
-def _gaps(group: Group, split: str, checkpoint: str) -> Iterator[str]:
-    """What is missing from one group."""
-    for run in group.runs:
-        name = f"{group.name}, seed {run.seed}"
-        flags = f"--model_dir={shlex.quote(run.path)} --split={split} --checkpoint={checkpoint}"
-        fix = f"Get them with `meshlm eval {flags}`." if run.can_evaluate else "It has no such checkpoint."
-        counted = any(run is each for each in group.counted)
-        if run.status == "failed":
-            yield f"{name}, failed and is left out: {run.error}"
-        elif run.status == "unfinished":
-            use = f"is shown at step {run.step}" if counted and run.metrics else "is left out"
-            yield f"{name}, is unfinished and {use}."
-        elif not run.metrics:
-            yield f"{name}, has no {split} results. {fix}"
-        elif run.examples is None:
-            yield f"{name}, has no results for each example. {fix}"
-        elif lost := [x for each in group.counted for x in each.metrics if x not in run.metrics]:
-            yield f"{name}, has no finite {', '.join(dict.fromkeys(lost))}, and is left out of that mean."
-
-
-def _mismatches(groups: Sequence[Group], baseline: Group, split: str) -> Iterator[str]:
-    """Why groups, or the seeds of one, are not like the baseline."""
-    measured = [group for group in groups if any(run.metrics for run in group.counted)]
-
-    def those(test: Callable[[Sequence[SavedRun]], bool], ending: str) -> Iterator[str]:
-        # If the baseline's own seeds are unlike, all are unlike it.
-        suspects = [baseline] if test(baseline.counted) else measured
-        if names := [group.name for group in suspects if test([*group.counted, *baseline.counted])]:
-            whom = (
-                "The baseline's seeds" if suspects is not measured else f"The baseline and {'; '.join(names)}"
-            )
-            yield f"{whom} {ending}"
-
-    if measured and not any(group is baseline for group in measured):
-        yield f"The baseline, {baseline.name}, has no results. Choose another with --baseline."
-    yield from those(
-        lambda runs: _vary(runs, lambda run: run.vocabulary),
-        "have different vocabularies, so their loss, perplexity and accuracy, which are per token, are not "
-        "compared.",
-    )
-    yield from those(
-        _other_data, f"were evaluated on different {split} data or tokens, and are not compared."
-    )
-    yield from those(
-        lambda runs: any(_vary(runs, _signature(metric)) for metric in ("bleu", "chrf")),
-        "have different sacreBLEU signatures, so those scores are not compared.",
-    )
-    yield from those(
-        lambda runs: (
-            not _vary(runs, lambda run: run.vocabulary) and _vary(runs, lambda run: run.training_data)
-        ),
-        "were trained on different data.",
-    )
-    yield from those(
-        lambda runs: _vary(runs, lambda run: run.last_step), "were trained for different numbers of steps."
-    )
-    if len(measured) > 1 and (single := [group.name for group in measured if len(group.counted) == 1]):
-        whom = "each variant" if len(single) == len(measured) else "; ".join(single)
-        yield (
-            f"There is a single seed of {whom}. An interval then leaves out the noise of training, which is "
-            "often the larger part."
-        )

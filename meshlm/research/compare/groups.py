@@ -9,7 +9,7 @@ from meshlm.errors import UserError, suggestion
 from meshlm.research.compare.runs import Found, SavedRun, full_path
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Group:
     """The runs of one variant."""
 

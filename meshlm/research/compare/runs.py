@@ -23,7 +23,7 @@ from meshlm.training.folder import ModelFolder
 _NOT_METRICS = re.compile(r"step|epoch|tokens|examples|capped_outputs|baseline_.*")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class SavedRun:
     """One model folder, at one checkpoint and on one split.
 

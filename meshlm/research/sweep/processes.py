@@ -51,10 +51,10 @@ class Processes:
                 # Under nohup, a closed terminal stays ignored.
                 wanted = number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
                 if wanted and threading.current_thread() is threading.main_thread():
-                    stack.callback(signal.signal, number, signal.signal(number, lambda x, _: self.stop(x)))
+                    stack.callback(signal.signal, number, signal.signal(number, lambda x, _: self._stop(x)))
             yield
 
-    def stop(self, number: int) -> None:
+    def _stop(self, number: int) -> None:
         if number == signal.SIGHUP:
             # Both the terminal and the shell send one. Only SIGTERM makes a run save.
             if self.signal:

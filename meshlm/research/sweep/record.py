@@ -67,7 +67,7 @@ class SweepRecord:
     def add(self, name: str) -> Entry:
         """A new variant, in a folder that no other has, also on a file system that ignores case."""
         taken = {FILE, *(each.folder.lower() for each in self.entries)}
-        stem = folder_name(name)
+        stem = _folder_name(name)
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         self.entries.append(Entry(name, next(each for each in names if each.lower() not in taken)))
         return self.entries[-1]
@@ -87,10 +87,10 @@ def has_finished(folder: ModelFolder) -> bool:
         return False
 
 
-def folder_name(name: str) -> str:
+def _folder_name(name: str) -> str:
     """A variant's name in characters that need no quotes in a shell, and mean nothing in a path or a glob.
 
-    >>> folder_name("encoder/Stack.layers=[@Norm(), 'a/../b'], d_ff=64")
+    >>> _folder_name("encoder/Stack.layers=[@Norm(), 'a/../b'], d_ff=64")
     'encoder_Stack.layers=Norm,a_b,d_ff=64'
     """
     bare = re.sub(r"""[@%'"()\[\]{}]|(?<=,) """, "", name)
