@@ -190,6 +190,12 @@ def test_names_and_settings_stay_text(meshlm, name):
     assert rows[1]["loss_difference"] == "-2.0"
 
 
+def test_a_line_break_in_a_name_starts_no_row_of_the_csv(meshlm):
+    save("a\r=1+1", 3.0)
+    assert meshlm("compare", "a\r=1+1", "--output_file=out.csv").status == 0
+    assert [row["variant"] for row in csv.DictReader(Path("out.csv").read_text().splitlines())] == ["a =1+1"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -86,13 +86,12 @@ def as_csv(comparison: Comparison) -> str:
 
 def _inert(cell: object) -> object:
     """A spreadsheet would take `@LayerNorm` for a formula, and drop the first quote of `'relu'`."""
-    if (
-        isinstance(cell, str)
-        and re.match(r"\s*[=+\-@']|\s", cell)
-        and not re.fullmatch(r"-[\d.]+(e[-+]\d+)?", cell)
-    ):
-        return f"'{cell}"
-    return cell
+    if not isinstance(cell, str):
+        return cell
+    # The csv module leaves a lone carriage return unquoted, and a reader would start a new row there.
+    text = " ".join(cell.splitlines())
+    is_negative_number = re.fullmatch(r"-[\d.]+(e[-+]\d+)?", text)
+    return f"'{text}" if re.match(r"[\s=+\-@']", text) and not is_negative_number else text
 
 
 def _settings_table(rows: Sequence[Row], keys: Sequence[str]) -> str:
