@@ -1,3 +1,6 @@
+import dataclasses
+import json
+import logging
 import os
 from pathlib import Path
 
@@ -32,3 +35,31 @@ def corpora():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("needs the public data sets: set MESHLM_TEST_DATA to their folder")
     return folder
+
+
+@dataclasses.dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def meshlm(capsys, monkeypatch):
+    """Runs a command in this process, on its eight devices. Keywords become --gin.NAME=VALUE."""
+    from meshlm.cli import main, process
+
+    logger = logging.getLogger("meshlm")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+    monkeypatch.setattr(process, "keep_freed_memory", lambda: None)
+
+    def run(*arguments, **macros):
+        status = main([*map(str, arguments), *(f"--gin.{name}={value}" for name, value in macros.items())])
+        return Finished(status, *capsys.readouterr())
+
+    return run

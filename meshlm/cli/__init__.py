@@ -31,8 +31,8 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status."""
+def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The whole parser, and each command's."""
     parser = argparse.ArgumentParser(prog="meshlm", description="Transformer research on a device mesh.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module_name in _COMMANDS.items():
@@ -40,10 +40,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
+        command.set_defaults(run=module.run, status=0, default_devices=None, delegates=False)
         module.add_flags(command)
         flags.add_shared(command)
-        command.set_defaults(run=module.run, status=0)
-    arguments = parser.parse_args(flags.expand_short_bindings(sys.argv[1:] if argv is None else argv))
+    return parser, dict(commands.choices)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status."""
+    arguments = make_parsers()[0].parse_args(
+        flags.expand_short_bindings(sys.argv[1:] if argv is None else argv)
+    )
     try:
         with process.set_up(arguments):
             result, text = arguments.run(arguments)

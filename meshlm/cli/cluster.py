@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from meshlm.errors import UserError, require_positive
+from meshlm.errors import UserError, explain, require_positive
 
 _FAULT = "meshlm/fault"
 _BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
@@ -124,10 +124,10 @@ def failing_together() -> Iterator[None]:
     try:
         yield
         from_every_host(None)  # No process reports success while another can still fail.
-    except (UserError, OSError) as error:
-        client.key_value_set(f"{_FAULT}/{jax.process_index()}", str(error))
-        _leave_with_fault()
     except BaseException as error:
+        if isinstance(error, Exception) and (message := explain(error)) is not None:
+            client.key_value_set(f"{_FAULT}/{jax.process_index()}", message)
+            _leave_with_fault()
         # An ordinary exit would wait for the others, which may be waiting for this one.
         with _leaving:
             if not isinstance(error, KeyboardInterrupt):

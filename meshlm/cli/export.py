@@ -20,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.config.run import Run
-    from meshlm.pretrained import Export
+    from meshlm.pretrained.export import Export
     from meshlm.pretrained.staging import check_unused
     from meshlm.training.fine_tuning import merge_adapters, without_adapters
 

@@ -24,13 +24,14 @@ def set_up(arguments: argparse.Namespace) -> Iterator[None]:
     keep_freed_memory()
     simulated = arguments.simulate_devices
     if simulated is None and arguments.backend in (None, "cpu"):
-        simulated = getattr(arguments, "default_devices", None)
+        simulated = arguments.default_devices
     _choose_devices(arguments.backend, simulated)
     cluster.join(arguments)
     with cluster.failing_together():
         # A command that starts others leaves the devices to them.
-        if not getattr(arguments, "delegates", False):
+        if not arguments.delegates:
             check_backend(arguments.backend)
+        _cache_compilations()
         if not cluster.prints_results():
             logging.getLogger("meshlm").setLevel(logging.ERROR)
         # A user's module may start TensorFlow, which would take all of a GPU's memory.
@@ -59,12 +60,17 @@ def _log_to_standard_error() -> None:
     logger = logging.getLogger("meshlm")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
+    logging.getLogger("absl").addFilter(_not_from_orbax)
+
+
+def _not_from_orbax(record: logging.LogRecord) -> bool:
+    """Orbax logs several tracebacks for each error that it then raises, and that meshlm explains."""
+    return "orbax" not in record.pathname.split(os.sep)
 
 
 def _choose_devices(backend: str | None, simulated: int | None) -> None:
     import jax
 
-    from meshlm.data.cache.storage import cache_dir
     from meshlm.mesh.topologies import ignore_absent_tpu
 
     require_positive(simulate_devices=simulated)
@@ -77,7 +83,16 @@ def _choose_devices(backend: str | None, simulated: int | None) -> None:
         jax.config.update("jax_platforms", "cpu")
     elif backend != "tpu":
         ignore_absent_tpu()
-    if not jax.config.values["jax_compilation_cache_dir"]:
+
+
+def _cache_compilations() -> None:
+    import jax
+
+    from meshlm.data.cache.storage import cache_dir
+
+    # Only process 0 writes the cache. On GPUs, hosts that miss it would wait for its share of the autotuning.
+    shares_autotuning = jax.distributed.is_initialized() and jax.default_backend() == "gpu"
+    if not shares_autotuning and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compilation"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

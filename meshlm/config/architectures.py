@@ -7,8 +7,7 @@ from typing import Any
 
 from meshlm.config.strict import gin_files, statements
 from meshlm.config.strict.statements import Kind, Origin, Statement
-from meshlm.pretrained import Pretrained
-from meshlm.pretrained.architecture import Stack
+from meshlm.pretrained.architecture import Pretrained, Stack
 
 _MODEL_FILES = {"t5": "t5_1_0_base.gin", "gpt2": "gpt2.gin", "llama": "llama.gin"}
 # From about the size of T5 Large, as in the shipped files.

@@ -8,8 +8,9 @@ from meshlm.config.operative_config import read_operative_config
 from meshlm.data import Vocabularies, Vocabulary
 from meshlm.errors import UserError
 from meshlm.layers import weights_of
-from meshlm.pretrained import Pretrained, open_hugging_face, open_mesh_tensorflow
-from meshlm.pretrained.mesh_tensorflow import CONFIG_FILE
+from meshlm.pretrained.architecture import Pretrained
+from meshlm.pretrained.hugging_face import open_hugging_face
+from meshlm.pretrained.mesh_tensorflow import CONFIG_FILE, open_mesh_tensorflow
 from meshlm.pretrained.tensor_files import TensorFlowCheckpoint
 
 

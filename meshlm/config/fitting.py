@@ -18,7 +18,7 @@ from meshlm.errors import UserError
 from meshlm.evaluation import Evaluator
 from meshlm.mesh import bytes_per_device, hosts
 from meshlm.training import Callback, Loop, TrainStep
-from meshlm.training.callbacks import Preemption
+from meshlm.training.callbacks.preemption import Preemption
 from meshlm.training.folder import ModelFolder
 from meshlm.training.graphs import dump_graphs
 
@@ -113,7 +113,7 @@ def _traced_step(run: Run, dataset: Dataset, total_steps: int, dump_graph: str |
     sample = layout.place(dataset.sample_batch(len(layout.own_rows(size))), size)
     step.trace(sample)
     if dump_graph is not None:
-        hosts.on_chief(lambda: dump_graphs(step, sample, os.path.expanduser(dump_graph)))
+        dump_graphs(step, sample, os.path.expanduser(dump_graph))
         _logger.info("The graphs are in %s.", dump_graph)
     return step
 

@@ -12,7 +12,7 @@ from meshlm.config.inheritance import model_folder_of
 from meshlm.config.run import Run
 from meshlm.config.strict.statements import Statement
 from meshlm.errors import UserError
-from meshlm.pretrained import Pretrained
+from meshlm.pretrained.architecture import Pretrained
 from meshlm.pretrained.staging import check_unused, new_folder
 from meshlm.training import Progress
 from meshlm.training.folder import ModelFolder

@@ -37,7 +37,9 @@ class Bitransformer(Model):
         self.start_id, self.dtype = start_id, dtype
         self.embedding = embedding(num_ids, d_model)
         shared = shared_embedding and num_input_ids is None
-        self.input_embedding = None if shared else embedding(num_input_ids or num_ids, d_model, False)
+        self.input_embedding = (
+            None if shared else embedding(num_input_ids or num_ids, d_model, makes_logits=False)
+        )
         self.encoder = encoder(d_model)
         self.decoder = decoder(d_model)
 

@@ -166,19 +166,19 @@ class SlantedTriangular:
         cut_fraction: the part of training over which it rises.
         ratio: the peak divided by the first value.
         maximum: the value at the peak.
-        start_step: shifts the whole triangle this many steps later, and does not shorten it.
+        delay: shifts the whole triangle this many steps later, and does not shorten it.
     """
 
     cut_fraction: float = 0.1
     ratio: float = 32
     maximum: float = 0.01
-    start_step: int = 0
+    delay: int = 0
 
     def __post_init__(self) -> None:
         require_positive(cut_fraction=self.cut_fraction, ratio=self.ratio)
         require_fraction(cut_fraction=self.cut_fraction)
 
     def __call__(self, step: Any, total: int) -> jax.Array:
-        step, cut = step - self.start_step, max(1, math.floor(total * self.cut_fraction))
+        step, cut = step - self.delay, max(1, math.floor(total * self.cut_fraction))
         height = jnp.where(step < cut, step / cut, 1 - (step - cut) / (cut * (1 / self.cut_fraction - 1)))
         return jnp.maximum(self.maximum * (1 + height * (self.ratio - 1)) / self.ratio, 0.0)

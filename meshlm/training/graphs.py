@@ -13,6 +13,7 @@ from jax.extend import core
 
 from meshlm.features import Features
 from meshlm.layers import Weights, with_weights
+from meshlm.mesh.hosts import on_chief
 from meshlm.training.flops import live_program
 from meshlm.training.step import TrainStep
 
@@ -22,19 +23,25 @@ _Box = tuple[tuple[str, int], ...]  # A scope, with a number for each time that 
 
 
 def dump_graphs(step: TrainStep, batch: Features, folder: epath.PathLike) -> None:
-    """Writes `forward.dot`, `training.dot`, and the compiled step as `training.hlo`."""
+    """Writes `forward.dot`, `training.dot`, and the compiled step as `training.hlo`. All hosts call it."""
 
     def forward(weights: Weights, batch: Features) -> Any:
         with step.layout.active():
             return with_weights(step.model, weights)(batch).logits
 
     path, state, training = epath.Path(folder), step.abstract_state, step.trace(batch)
-    path.mkdir(parents=True, exist_ok=True)
-    traced = jax.jit(forward).trace(state.weights, batch)
-    (path / "forward.dot").write_text(as_dot(traced, {"weights": state.weights}, {"batch": batch}))
-    given = (state, {"batch": batch}, {"step": 0}, {"seed": 0}, {"teacher": step.teacher})
-    (path / "training.dot").write_text(as_dot(training, *given))
-    (path / "training.hlo").write_text(training.lower().compile().as_text())
+    # On GPUs the hosts share the autotuning, so one that compiled alone would wait for the rest.
+    compiled = training.lower().compile()
+
+    def write() -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        traced = jax.jit(forward).trace(state.weights, batch)
+        (path / "forward.dot").write_text(as_dot(traced, {"weights": state.weights}, {"batch": batch}))
+        given = (state, {"batch": batch}, {"step": 0}, {"seed": 0}, {"teacher": step.teacher})
+        (path / "training.dot").write_text(as_dot(training, *given))
+        (path / "training.hlo").write_text(compiled.as_text())
+
+    on_chief(write)
 
 
 def as_dot(traced: Any, *arguments: Any) -> str:

@@ -6,7 +6,6 @@ from meshlm.config import assembly
 from meshlm.config.strict.config import Config
 from meshlm.config.strict.statements import Kind, read_bindings, read_text
 from meshlm.data.cache import corpora
-from tests.cli.conftest import meshlm  # noqa: F401
 
 TEXT = ["--gin_file=gin/problems/text.gin", "--gin.Problem.vocabulary=@Bytes()", "--gin.Problem.holdout=0"]
 
@@ -18,7 +17,7 @@ def mixture(write, tmp_path, monkeypatch):
     return [*TEXT, f"--gin.train_file={files}", "--gin.Problem.mixing=@Mixing()"]
 
 
-def test_shares_and_their_workers_build_the_whole_cache_between_them(meshlm, mixture, monkeypatch):  # noqa: F811
+def test_shares_and_their_workers_build_the_whole_cache_between_them(meshlm, mixture, monkeypatch):
     assert meshlm("data", *mixture, "--share=0/2").err.count("Tokenizing") == 2
     assert meshlm("data", *mixture, "--share=1/2", "--workers=2").err.count("Tokenizing") == 1
     monkeypatch.setattr(corpora.TextCorpus, "write", None)

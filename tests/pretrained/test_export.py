@@ -10,7 +10,8 @@ from meshlm.data import Vocabularies
 from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
 from meshlm.data.vocabularies.vocabulary import ByteVocabulary, IdVocabulary, WordVocabulary
 from meshlm.errors import UserError
-from meshlm.pretrained import Export, open_hugging_face
+from meshlm.pretrained.export import Export
+from meshlm.pretrained.hugging_face import open_hugging_face
 from meshlm.training.folder import ModelFolder
 from tests import tiny
 from tests.pretrained import peers

@@ -10,7 +10,7 @@ import safetensors.numpy
 from huggingface_hub.utils import filter_repo_objects
 
 from meshlm.errors import UserError
-from meshlm.pretrained import open_hugging_face
+from meshlm.pretrained.hugging_face import open_hugging_face
 from meshlm.pretrained.llama import LLAMA
 from meshlm.pretrained.options import Options
 from meshlm.pretrained.tensor_files import Safetensors, TensorFlowCheckpoint, write_json

@@ -6,7 +6,8 @@ import pytest
 from meshlm.config.assembly import Settings
 from meshlm.config.evaluating import make_evaluator
 from meshlm.config.run import Run
-from meshlm.pretrained import Export, open_hugging_face
+from meshlm.pretrained.export import Export
+from meshlm.pretrained.hugging_face import open_hugging_face
 from meshlm.pretrained.tokenizer_export import as_tokenizer
 from tests.pretrained import peers
 

@@ -17,7 +17,7 @@ from meshlm.config.assembly import Settings
 from meshlm.config.checkpoint_sources import open_checkpoint
 from meshlm.config.run import Run
 from meshlm.errors import UserError
-from meshlm.pretrained import open_hugging_face
+from meshlm.pretrained.hugging_face import open_hugging_face
 from meshlm.pretrained.tensor_files import Safetensors
 from meshlm.training import CheckpointStore
 from meshlm.training.folder import ModelFolder

@@ -16,7 +16,7 @@ from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
 from meshlm.errors import UserError
 from meshlm.layers import with_weights
 from meshlm.objectives import Likelihood, Step
-from meshlm.pretrained import open_mesh_tensorflow
+from meshlm.pretrained.mesh_tensorflow import open_mesh_tensorflow
 from meshlm.pretrained.weight_map import stored_tensors
 from meshlm.training.folder import ModelFolder
 from tests import tiny

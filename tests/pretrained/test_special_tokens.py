@@ -10,7 +10,7 @@ from meshlm.config.checkpoint_sources import open_pretrained
 from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
 from meshlm.data.vocabularies.vocabulary import WordVocabulary
 from meshlm.errors import UserError
-from meshlm.pretrained import Export
+from meshlm.pretrained.export import Export
 from meshlm.pretrained.staging import check_unused
 from meshlm.pretrained.tensor_files import read_json, write_json
 from tests import tiny

@@ -8,7 +8,6 @@ import pytest
 from meshlm.config.assembly import Settings
 from meshlm.config.run import Run
 from meshlm.research.plan.subject import subject_of
-from tests.cli.conftest import meshlm  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 LM = "--gin_file=gin/runs/pod_lm_7b.gin"
@@ -33,12 +32,12 @@ NORMS = (2 * LAYERS + 1) * D_MODEL
 
 
 @pytest.fixture
-def small(meshlm):  # noqa: F811
+def small(meshlm):
     return lambda *flags, **macros: meshlm("plan", LM, *flags, **SMALL | macros)
 
 
 @pytest.fixture
-def plan(meshlm):  # noqa: F811
+def plan(meshlm):
     return lambda *flags, **macros: meshlm("plan", "--json", *flags, **macros).json()
 
 
@@ -106,7 +105,7 @@ def test_a_mesh_larger_than_this_machine_needs_no_topology(small):
         (["--gin.topology=None", "--search"], "--topology=v5e:4x4"),
     ],
 )
-def test_mistakes(meshlm, flags, expected):  # noqa: F811
+def test_mistakes(meshlm, flags, expected):
     finished = meshlm("plan", LM, *(f"--gin.{name}={value}" for name, value in SMALL.items()), *flags)
     assert finished.status == 1 and expected in finished.err
 
@@ -123,7 +122,7 @@ def test_advice_that_is_followed_makes_a_run_fit(plan):
         )
 
 
-def test_a_model_too_large_for_any_layout_is_told_so(meshlm):  # noqa: F811
+def test_a_model_too_large_for_any_layout_is_told_so(meshlm):
     text = meshlm("plan", LM, "--topology=v5e:1x1", "--search", batch_size=1).out
     assert "does not fit" in text and "Use a larger topology" in text and "search found no layout" in text
 

@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.conftest import meshlm  # noqa: F401
-
 SMALL = [
     "--gin_file=gin/runs/pod_lm_7b.gin",
     "--vocabulary_size=512",
@@ -113,7 +111,7 @@ def test_libtpu_is_not_loaded_where_there_is_no_tpu(libtpu):
     assert loaded == attached
 
 
-def test_without_libtpu_the_message_says_how_to_get_it(meshlm, monkeypatch):  # noqa: F811
+def test_without_libtpu_the_message_says_how_to_get_it(meshlm, monkeypatch):
     monkeypatch.setitem(sys.modules, "libtpu", None)
     finished = meshlm("plan", "--compile", *PLANS["16"])
     assert finished.status == 1 and "[tpu]" in finished.err

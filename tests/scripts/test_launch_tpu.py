@@ -14,17 +14,6 @@ POD = ["--name=pod", "--zone=z", "--poll_seconds=0.05"]
 NEW = [*POD, "--accelerator_type=v5litepod-16"]
 
 
-@pytest.fixture(autouse=True, scope="module")
-def placeholder_lock():
-    lock = ROOT / "requirements.lock"
-    if lock.exists():
-        yield
-        return
-    lock.write_text("jax==0.10.2\n")
-    yield
-    lock.unlink()
-
-
 def add_pod(machine, state="READY"):
     machine.cloud(nodes={"pod": {"state": state, "acceleratorType": "v5litepod-16"}})
     for worker in "01":

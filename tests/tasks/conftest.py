@@ -5,7 +5,6 @@ import pytest
 
 from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
 from meshlm.tasks import libraries
-from tests.cli.conftest import meshlm  # noqa: F401
 
 WORDS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier"}
 

@@ -9,11 +9,11 @@ from typing import Any
 from etils import epath
 
 from meshlm.errors import UserError
+from meshlm.formats import SWEEP, NewerFormat
 from meshlm.training.folder import ModelFolder
 from meshlm.training.stored_files import atomic_text_file
 
 FILE = "sweep.json"
-_FORMAT_VERSION = 1
 _LONGEST_NAME = 100
 
 
@@ -51,18 +51,17 @@ class SweepRecord:
             return cls(path)
         try:
             fields = json.loads((path / FILE).read_bytes())
-            if fields["format_version"] <= _FORMAT_VERSION:
-                return cls(path, dict(fields["base"]), [_read_entry(each) for each in fields["variants"]])
+            SWEEP.check(fields, path)
+            return cls(path, dict(fields["base"]), [_read_entry(each) for each in fields["variants"]])
+        except NewerFormat:
+            raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path / FILE} is damaged ({error}). Restore it from a copy.") from None
-        raise UserError(f"{path} was written by a later version. Upgrade meshlm.")
 
     def write(self) -> None:
         variants = [dataclasses.asdict(each) for each in self.entries]
         with atomic_text_file(self.path / FILE) as file:
-            json.dump(
-                {"format_version": _FORMAT_VERSION, "base": self.base, "variants": variants}, file, indent=1
-            )
+            json.dump(SWEEP.stamped({"base": self.base, "variants": variants}), file, indent=1)
 
     def add(self, name: str) -> Entry:
         """A new variant, in a folder that no other has, also on a file system that ignores case."""

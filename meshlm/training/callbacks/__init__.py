@@ -1,7 +1,6 @@
 """The callbacks that ship with meshlm."""
 
 from meshlm.training.callbacks.logs import MetricsFile, Reporter, SavedOutputs, TensorBoard
-from meshlm.training.callbacks.preemption import Preemption
 from meshlm.training.callbacks.profiler import Profiler
 from meshlm.training.callbacks.progress_bar import ProgressBar
 from meshlm.training.callbacks.selection import Checkpoints, EarlyStopping
@@ -11,7 +10,6 @@ __all__ = [
     "Checkpoints",
     "EarlyStopping",
     "MetricsFile",
-    "Preemption",
     "Profiler",
     "ProgressBar",
     "Reporter",
