@@ -56,13 +56,15 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN + "no label\n", "line 5: 'no label' has no attribute"),
+        (CLEAN + "no label\n", "line 5: no tab in 'no label'"),
         (CLEAN + "no label\t \n", "line 5: .* has no attribute"),
         (CLEAN + "\tpositive\n", "line 5: .* has no text"),
         (CLEAN + "a\ttab\tpositive\n", "line 5: 3 columns"),
         (CLEAN + "fine\tPositive\n", "line 5: .* letter case from 'positive' .*line 1"),
         (CLEAN * 3 + "fine\tpostive\n", "line 13: no other line has the attribute 'postive'"),
         ('"fine"\t"positive"\n' + CLEAN, "line 1: .* is in quotes"),
+        ("Reviews\t\n" + CLEAN, "line 1: .* looks like a title"),
+        ("review\tverdict\n" + CLEAN * 3, "line 1: no other line .* if it is a header"),
         ("text\tlabel\n" + CLEAN, "line 1: .* looks like a header"),
         ("\ngood\tpositive\nfine\tpositive\n", "line 2, and every example after it, has the attribute"),
         ("".join(f"positive\tsentence {n}\n" for n in range(2000)), "line 1001: .* Put the text first"),
@@ -78,6 +80,21 @@ def test_an_attribute_that_training_lacks_is_refused_with_its_line(tmp_path):
     problem = problem_of(tmp_path, CLEAN, validation_file=str(tmp_path / "valid.tsv"))
     with pytest.raises(UserError, match=r"valid.tsv, line 2: .*'neutral'.* are 'negative', 'positive'"):
         problem.dataset("validation", problem.build_vocabularies())
+
+
+def test_an_attribute_in_another_letter_case_than_in_training_is_named(tmp_path):
+    (tmp_path / "valid.tsv").write_text("good\tPOS\nbad\tneg\n")
+    problem = problem_of(tmp_path, "good\tPOS\nbad\tNEG\n", validation_file=str(tmp_path / "valid.tsv"))
+    with pytest.raises(UserError, match=r"valid.tsv, line 2: .*'neg' differs only in letter case from 'NEG'"):
+        problem.dataset("validation", problem.build_vocabularies())
+
+
+def test_a_header_in_every_file_does_not_become_an_attribute(write, tmp_path):
+    for name in "abc":
+        write(f"{name}.tsv", "review\tverdict\n" + CLEAN)
+    problem = dataclasses.replace(problem_of(tmp_path, CLEAN), train_file=f"{tmp_path}/?.tsv")
+    with pytest.raises(UserError, match=r"a.tsv, line 1: only first lines have the attribute 'verdict'"):
+        problem.build_vocabularies()
 
 
 def test_relabelling_is_never_served_from_the_old_cache(tmp_path):

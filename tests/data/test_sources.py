@@ -54,7 +54,7 @@ def test_random_lines_come_back(write):
     generator = random.Random(0)
     for _ in range(30):
         lines = [
-            "".join(generator.choices('a \t"\\\0\x0b\x1c\x85\u2029😀', k=generator.randrange(5)))
+            "".join(generator.choices('a \t"\\\x01\x0b\x1c\x85\u2029😀', k=generator.randrange(5)))
             for _ in range(9)
         ]
         end = generator.choice(["\n", "\r\n"])
@@ -67,17 +67,22 @@ def test_random_lines_come_back(write):
         (TsvFiles(), "a\tb\n" * 6 + "a,b\n", "line 7: no tab.*CSV"),
         (TsvFiles(), "a\tb\t\t\na\tb\tc\n", "line 2: 3 columns"),
         (TsvFiles(), "Input\tTarget\na\tb\n", "line 1: .*TsvFiles.header = True"),
-        (TsvFiles(header=True), "My data\t\ninput\ttarget\n", "line 2: .*Make it the first row"),
+        (TsvFiles(header=True), "My\tdata\ninput\ttarget\n", "line 2: .*Make it the first row"),
         (TsvFiles(header=True), "target\tinput\na\tb\n", "line 1: .*has the target first"),
         (TextFiles(), b"fine\n" * 5000 + b"caf\xe9\n", "line 5001: byte 0xe9 is not UTF-8"),
         (TextFiles(), "a\n".encode("utf-16"), "line 1: byte 0xff is not UTF-8"),
+        (TextFiles(), "a\n".encode("utf-16-le"), "line 1: a NUL byte is not UTF-8.*UTF-16"),
+        (TextFiles(), "a\n".encode("utf-16-be"), "line 1: a NUL byte is not UTF-8.*UTF-16"),
+        (TextFiles(), b"fine\n" + "a\n".encode("utf-16-le"), "line 2: a NUL byte"),
+        (TsvFiles(), b"PK\x03\x04\x14\x00\x06\x00", "line 1: .*not UTF-8.*workbook"),
+        (TextFiles(), gzip.compress(b"a\n", mtime=0), "line 1: .*gzip file's name"),
         (JsonLinesFiles(), '\n{"inputs": "a",\n', "line 2: not JSON"),
         (JsonLinesFiles(), "[1]\n", "line 1: .*not a JSON object"),
         (JsonLinesFiles(), '{"input": "a"}\n', "line 1: no field 'inputs'.*Did you mean 'input'"),
         (JsonLinesFiles(), '{"inputs": "a", "targets": null}\n', "line 1: field 'targets' holds None"),
         (JsonLinesFiles(), '{"inputs": "a", "targets": []}\n', r"line 1: field 'targets' holds \[\]"),
         (JsonLinesFiles(), '{"inputs": "\\ud83d", "targets": "b"}\n', "line 1: .*surrogate"),
-        (JsonLinesFiles(), "[" * 1_000_000, "line 1: JSON nested"),
+        (JsonLinesFiles(), "[" * 1_000_000, "line 1: JSON nested over 100 levels"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -96,10 +101,46 @@ def test_a_damaged_gzip_file_is_named(write, content):
 
 def test_length_limits_are_stated(write, monkeypatch):
     monkeypatch.setattr(files, "MAX_CHARACTERS", 10)
+    assert list(read_lines(write("file", ["x" * 10] * 2))) == ["x" * 10] * 2
     with pytest.raises(UserError, match="line 2: over 10 characters"):
-        list(read_lines(write("file", ["short", "x" * 30])))
+        list(read_lines(write("file", ["short", "x" * 11])))
     with pytest.raises(UserError, match="limit for one document"):
         read(TextFiles(documents=True), write("file", ["short"] * 3))
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
+def test_json_nests_100_levels_and_no_more(write, opening, closing):
+    def record(levels):
+        nested = opening * (levels - 1) + "0" + closing * (levels - 1)
+        return write("file", [f'{{"inputs": "{"[" * 200}", "targets": "b", "more": {nested}}}'])
+
+    assert read(JsonLinesFiles(), record(100)) == [Example("[" * 200, ("b",))]
+    with pytest.raises(UserError, match="line 1: JSON nested over 100 levels"):
+        read(JsonLinesFiles(), record(101))
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "kind"),
+    [
+        ("a.csv", '"a, b"', "CSV"),
+        ("a.CSV", "a;b", "CSV"),
+        ("a.tsv", "a\tb", "TSV"),
+        ("a.jsonl", '{"text": "a"}', "JSON"),
+    ],
+)
+def test_a_table_or_json_is_not_taken_for_plain_text(write, name, line, kind):
+    with pytest.raises(UserError, match=f"{name}, line 2: .* is {kind}.*Problem.source"):
+        read(TextFiles(), write(name, ["plain", line]))
+    assert read(TextFiles(), write(name, ["plain"])) == [Example(None, ("plain",))]
+    assert read(TextFiles(), write("a.txt", [line])) == [Example(None, (line,))]
+    assert read(TextFiles(documents=True), write(name, line)) == [Example(None, (line,))]
+
+
+@pytest.mark.parametrize(("line", "warnings"), [("a\tb", 1), ('{"text": "a"}', 1), ("\tindented", 0)])
+def test_text_that_looks_like_a_table_or_json_gets_one_warning(write, caplog, line, warnings):
+    path = write("a.txt", [line] * 12)
+    assert read(TextFiles(), path) == read(TextFiles(), path) == [Example(None, (line,))] * 12
+    assert caplog.text.count("read whole as plain text") == warnings
 
 
 def test_options_of_text_and_tsv(write):
@@ -114,7 +155,12 @@ def test_options_of_text_and_tsv(write):
 
 @pytest.mark.parametrize(
     ("cells", "warns"),
-    [(['"say ""hi"""', "b"], True), (['"a"', '"b"'], True), (['"Hi," I said, "Al."', '"b"'], False)],
+    [
+        (['"say ""hi"""', "b"], True),
+        (['"a, b"', "c"], True),
+        (['"a"', '"b"'], True),
+        (['"Hi," I said, "Al."', '"b"'], False),
+    ],
 )
 def test_quotes_stay_text_with_a_warning_if_a_spreadsheet_added_them(write, caplog, cells, warns):
     assert read(TsvFiles(), write("file", ["\t".join(cells)] * 2)) == [Example(cells[0], (cells[1],))] * 2

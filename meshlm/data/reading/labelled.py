@@ -5,21 +5,30 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from meshlm.data.reading.lines import read_lines
-from meshlm.data.reading.sources import Example
+from meshlm.data.reading.lines import read_plain_lines
+from meshlm.data.reading.sources import ONE_TEXT_A_LINE, Example
+from meshlm.data.reading.tables import Columns, Row, read_table
 from meshlm.errors import UserError, suggestion
 
 MAX_ATTRIBUTES = 1000
-_HEADER = re.compile(r"\W*(attributes?|labels?|class|category|style|sentiment)\W*", re.IGNORECASE)
+_HEADER = re.compile(r"\W*(attributes?|labels?|class|category|style|sentiment|polarity)\W*", re.IGNORECASE)
+_COLUMNS = Columns(
+    source="LabelledTsvFiles",
+    first="text",
+    second="attribute",
+    is_header=lambda _, second: _HEADER.fullmatch(second),
+    is_swapped=lambda first, second: _HEADER.fullmatch(first) and not _HEADER.fullmatch(second),
+    refuse_more="set LabelledTsvFiles.references = True if they are right rewrites",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LabelledTsvFiles:
-    """Lines of text, tab, attribute. Quotes are text.
+    """Lines of text, tab, attribute, in which quotes are text. A file named `.csv` is read as CSV.
 
     Attributes:
         header: whether each file's first row names the columns. None means that it does not, but a row
-            that looks like a header is an error.
+            that looks like a header or a title is an error.
         references: whether further columns are right rewrites, for evaluation.
     """
 
@@ -29,43 +38,23 @@ class LabelledTsvFiles:
     labelled = True
 
     def read(self, path: str) -> Iterator[Example | None]:
-        rows = 0
-        for number, line in enumerate(read_lines(path), 1):
-            if not line.strip():
-                yield None
-                continue
-            rows += 1
-            if not (self.header and rows == 1):
-                try:
-                    yield self._parse(line, number, may_be_header=rows <= 5 and self.header is not False)
-                except UserError as error:
-                    raise UserError(f"{path}, line {number}: {error}") from None
+        columns = dataclasses.replace(_COLUMNS, refuse_more=None) if self.references else _COLUMNS
+        for row in read_table(path, columns, self.header):
+            yield None if row is None else _labelled_example(path, row)
 
-    def _parse(self, line: str, number: int, may_be_header: bool) -> Example:
-        text, attribute, *others = *line.split("\t"), ""
-        references = tuple(column for column in others if column.strip())  # Spreadsheets add empty columns.
-        if not attribute.strip():
-            raise UserError(
-                f"{line[:60]!r} has no attribute. Each line must be text, tab, attribute. Remove titles and "
-                "notes, and save a spreadsheet as tab-separated text, not CSV."
-            )
-        if not text.strip():
-            raise UserError(f"the attribute {attribute[:60]!r} has no text before it. Remove the line.")
-        if references and not self.references:
-            raise UserError(
-                f"{len(others) + 1} columns, where text and attribute make 2. Remove the other tabs, or set "
-                "LabelledTsvFiles.references = True if they are right rewrites."
-            )
-        if may_be_header and _HEADER.fullmatch(attribute):
-            raise UserError(
-                f"{line!r} looks like a header. Make it the first row and set LabelledTsvFiles.header = "
-                "True, or set LabelledTsvFiles.header = False if it is an example."
-            )
-        if re.fullmatch(r'".*"', attribute.strip()):
-            raise UserError(
-                f"the attribute {attribute[:60]} is in quotes. Save the file again without quoting."
-            )
-        return Example(None, (text,), number, attribute.strip(), references)
+
+def _labelled_example(path: str, row: Row) -> Example:
+    text, attribute, *others = row.cells
+    attribute = attribute.strip()
+    if not attribute:
+        fault = f"{text[:60]!r} has no attribute. Give it one, or remove the row."
+    elif not text.strip():
+        fault = f"the attribute {attribute[:60]!r} has no text before it. Remove the row."
+    elif re.fullmatch(r'".*"', attribute):
+        fault = f"the attribute {attribute[:60]} is in quotes. Remove them, or save the sheet as a .csv file."
+    else:
+        return Example(None, (text,), row.line, attribute, tuple(filter(str.strip, others)))
+    raise UserError(f"{path}, line {row.line}: {fault}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,18 +81,20 @@ class AttributeFiles:
 
     def read(self, path: str) -> Iterator[Example | None]:
         for suffix, attribute in self.attributes.items():
-            for number, line in enumerate(read_lines(path + suffix), 1):
+            for number, line in enumerate(read_plain_lines(path + suffix, ONE_TEXT_A_LINE), 1):
                 yield Example(None, (line,), number, attribute) if line.strip() else None
 
 
 def attribute_number(name: str | None, names: Sequence[str]) -> int:
     """The place of an attribute among the known ones."""
-    if name not in names:
-        raise UserError(
-            f"The attribute {name!r} is unknown. The attributes are {', '.join(map(repr, names))}."
-            + suggestion(str(name).lower(), names)
-        )
-    return names.index(name)
+    if name in names:
+        return names.index(name)
+    if other := next((each for each in names if each.casefold() == str(name).casefold()), None):
+        raise UserError(f"The attribute {name!r} differs only in letter case from {other!r}. Write that.")
+    raise UserError(
+        f"The attribute {name!r} is unknown. The attributes are {', '.join(map(repr, names))}."
+        + suggestion(str(name).lower(), names)
+    )
 
 
 def find_attributes(examples: Iterable[tuple[str, Example | None]]) -> list[str]:
@@ -111,11 +102,14 @@ def find_attributes(examples: Iterable[tuple[str, Example | None]]) -> list[str]
     counts: collections.Counter[str] = collections.Counter()
     first_seen: dict[str, str] = {}
     spellings: dict[str, str] = {}
+    below_first_line: set[str] = set()
     for path, example in examples:
         if example is None:
             continue
         name = str(example.attribute)
         counts[name] += 1
+        if example.line != 1:
+            below_first_line.add(name)
         if name in first_seen:
             continue
         place = first_seen[name] = f"{path}, line {example.line}"
@@ -138,5 +132,10 @@ def find_attributes(examples: Iterable[tuple[str, Example | None]]) -> list[str]
         raise UserError(
             f"{first_seen[lone[0]]}: no other line has the attribute {lone[0][:60]!r}. Correct it if it is "
             "misspelt, remove it if it is a header or a title, and put the text before the attribute."
+        )
+    if counts.total() >= 10 and below_first_line and (top := sorted(counts.keys() - below_first_line)):
+        raise UserError(
+            f"{first_seen[top[0]]}: only first lines have the attribute {top[0][:60]!r}, so it looks like a "
+            "header. Set the source's header = True, or remove those lines."
         )
     return sorted(counts)

@@ -1,8 +1,12 @@
 """Reading the lines of text files."""
 
+import functools
 import gzip
 import io
+import itertools
+import logging
 import os
+import re
 import zlib
 from collections.abc import Iterator
 
@@ -12,17 +16,51 @@ from meshlm.errors import UserError
 # A line, or a file read as one document, is held in memory whole.
 MAX_CHARACTERS = 256_000_000
 
+_JSON = ("JSON", re.compile(r'^\s*[{\["]'))
+# For each ending, the format's name and what shows that a line is more than plain text.
+_FORMATS = {
+    ".csv": ("CSV", re.compile(r'[,;\t]|^"')),
+    ".tsv": ("TSV", re.compile(r"\t")),
+    ".json": _JSON,
+    ".jsonl": _JSON,
+    ".ndjson": _JSON,
+}
+
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
     """Yields the lines of a UTF-8 file without their line ends, blank ones included. Unzips `.gz` files."""
-    for line in _lines_with_ends(os.fspath(path)):
-        yield line.removesuffix("\n")
+    return _lines(os.fspath(path), MAX_CHARACTERS)
+
+
+def read_plain_lines(path: str, advice: str, limit: int | None = None) -> Iterator[str]:
+    """`read_lines` where each line is to be one text, so that a table or JSON is a mistake.
+
+    Args:
+        advice: what to do with such a file.
+        limit: the most characters of a line, if not `MAX_CHARACTERS`.
+    """
+    lines = _lines(path, limit or MAX_CHARACTERS)
+    if known := _FORMATS.get(extension(path)):
+        name, mark = known
+        for number, line in enumerate(lines, 1):
+            if mark.search(line):
+                raise UserError(
+                    f"{path}, line {number}: {line[:60]!r} is {name}, but would be read whole as plain text. "
+                    f"{advice} If whole lines are what you want, rename the file to end in .txt."
+                )
+            yield line
+        return
+    first = list(itertools.islice(lines, 10))
+    if name_of_format := _apparent_format([line.strip() for line in first if line.strip()]):
+        warn_once(f"{path} looks like {name_of_format}, but each line is read whole as plain text. {advice}")
+    yield from first
+    yield from lines
 
 
 def read_document(path: str) -> str:
     """Returns the whole text of a UTF-8 file, with every line end as "\\n"."""
     lines, characters = [], 0
-    for line in _lines_with_ends(path):
+    for line in _lines_with_ends(path, MAX_CHARACTERS):
         lines.append(line)
         characters += len(line)
         if characters > MAX_CHARACTERS:
@@ -33,7 +71,30 @@ def read_document(path: str) -> str:
     return "".join(lines)
 
 
-def _lines_with_ends(path: str) -> Iterator[str]:
+def extension(path: str) -> str:
+    """The ending that names a file's format: ".csv" for `Train.CSV.gz`."""
+    return os.path.splitext(path.lower().removesuffix(".gz"))[1]
+
+
+@functools.lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    """A file is read several times: to count it, to learn a vocabulary and to tokenize it."""
+    logging.getLogger(__name__).warning("%s", message)
+
+
+def _apparent_format(lines: list[str]) -> str | None:
+    if len(lines) < 3:
+        return None
+    if all(line.startswith('{"') and line.endswith("}") for line in lines):
+        return "JSON Lines"
+    return "TSV" if all("\t" in line for line in lines) else None
+
+
+def _lines(path: str, limit: int) -> Iterator[str]:
+    return (line.removesuffix("\n") for line in _lines_with_ends(path, limit))
+
+
+def _lines_with_ends(path: str, limit: int) -> Iterator[str]:
     zipped = path.lower().endswith(".gz")
     try:
         # Strict decoding fails on a whole buffer. Escaping bad bytes lets the message name their line.
@@ -42,22 +103,29 @@ def _lines_with_ends(path: str) -> Iterator[str]:
             io.TextIOWrapper(gzip.open(binary) if zipped else binary, "utf-8-sig", "surrogateescape") as file,
         ):
             number = 0
-            while line := file.readline(MAX_CHARACTERS + 1):
+            while line := file.readline(limit + 1):
                 number += 1
-                if len(line) > MAX_CHARACTERS:
-                    raise UserError(
-                        f"{path}, line {number}: over {MAX_CHARACTERS:,} characters, the limit for "
-                        "one line. Break it into several lines."
-                    )
                 if not line.isascii():
                     line.encode()
+                # UTF-16 without a byte-order mark decodes as UTF-8, with a NUL beside each letter.
+                if "\0" in line:
+                    raise _not_text(path, number, "a NUL byte is not UTF-8 text")
+                if len(line) > limit and not line.endswith("\n"):
+                    raise UserError(
+                        f"{path}, line {number}: over {limit:,} characters, the limit for one line. "
+                        "Break it into several lines."
+                    )
                 yield line
     except UnicodeEncodeError as error:
-        raise UserError(
-            f"{path}, line {number}: byte 0x{ord(line[error.start]) & 0xFF:02x} is not UTF-8. "
-            "Save the file as UTF-8 text, or convert it with iconv."
-        ) from None
+        raise _not_text(path, number, f"byte 0x{ord(line[error.start]) & 0xFF:02x} is not UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file ({error}). Copy or compress it again.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+
+
+def _not_text(path: str, number: int, cause: str) -> UserError:
+    return UserError(
+        f"{path}, line {number}: {cause}. Convert Latin-1 or UTF-16 with iconv, save a workbook as "
+        "CSV UTF-8, and end a gzip file's name in .gz."
+    )

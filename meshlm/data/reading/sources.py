@@ -3,22 +3,38 @@
 import dataclasses
 import itertools
 import json
-import logging
 import re
 from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
-from meshlm.data.reading.lines import read_document, read_lines
+from meshlm.data.reading.lines import read_document, read_lines, read_plain_lines, warn_once
+from meshlm.data.reading.tables import Columns, read_table
 from meshlm.errors import UserError, suggestion
 
-_logger = logging.getLogger(__name__)
+# Python's own limit depends on its version and on the depth of the caller.
+MAX_JSON_DEPTH = 100
 
-_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
-_SWAPPED_HEADER = re.compile(r"\W*(targets?|outputs?|tgt)\W+(inputs?|sources?|src)\W*", re.IGNORECASE)
+ONE_TEXT_A_LINE = "Save the texts alone, one on each line."
+
+_INPUT = re.compile(r"(inputs?|sources?|src)([ _]?text)?", re.IGNORECASE)
+_TARGET = re.compile(r"(targets?|outputs?|tgt|trg)([ _]?text)?", re.IGNORECASE)
+_COLUMN_WORD = (
+    "(?:input|target|source|output|src|tgt|trg|text|label|question|answer|prompt|completion|response|"
+    "instruction|sentence|translation|summary|article|highlight|document|reference|original|column|"
+    "english|german|french|spanish|italian|portuguese|dutch|russian|czech|polish|romanian|turkish|arabic|"
+    "hindi|chinese|japanese|korean|deutsch|englisch|français|anglais|español|inglés)s?"
+)
+_LANGUAGE_CODE = "(?:en|de|fr|es|it|pt|nl|ru|cs|pl|ro|tr|ar|zh|ja|ko|eng|deu|fra|spa)"
 _COLUMN_NAME = re.compile(
-    r"(inputs?|targets?|sources?|outputs?|src|tgt|trg|texts?|labels?|questions?|answers?|prompts?"
-    r"|completions?|responses?|sentences?|translations?|summary|article|document|reference)([ _]?text)?",
-    re.IGNORECASE,
+    rf"(?:{_COLUMN_WORD}|{_LANGUAGE_CODE})(?:[ _-]?(?:{_COLUMN_WORD}|{_LANGUAGE_CODE}|\d))?", re.IGNORECASE
+)
+_PAIR = Columns(
+    source="TsvFiles",
+    first="input",
+    second="target",
+    is_header=lambda first, second: _COLUMN_NAME.fullmatch(first) and _COLUMN_NAME.fullmatch(second),
+    is_swapped=lambda first, second: _TARGET.fullmatch(first) and _INPUT.fullmatch(second),
+    refuse_more="use JsonLinesFiles",
 )
 
 
@@ -76,17 +92,18 @@ class TextFiles:
         if self.documents:
             yield Example(None, (read_document(path),))
             return
-        for number, line in enumerate(read_lines(path), 1):
+        advice = "Set Problem.source to @TsvFiles(), @LabelledTsvFiles() or @JsonLinesFiles() to read fields."
+        for number, line in enumerate(read_plain_lines(path, advice), 1):
             yield None if self.skip_blank_lines and not line.strip() else Example(None, (line,), number)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TsvFiles:
-    """Lines of input, tab, target. Quotes are text.
+    """Lines of input, tab, target, in which quotes are text. A file named `.csv` is read as CSV.
 
     Attributes:
         header: whether each file's first row names the columns. None means that it does not, but a row
-            that looks like a header is an error.
+            that looks like a header or a title is an error.
     """
 
     header: bool | None = None
@@ -96,55 +113,18 @@ class TsvFiles:
         return True
 
     def read(self, path: str) -> Iterator[Example | None]:
-        rows, warned = 0, False
-        for number, line in enumerate(read_lines(path), 1):
-            if not line.strip():
+        warned = False
+        for row in read_table(path, _PAIR, self.header):
+            if row is None:
                 yield None
                 continue
-            rows += 1
-            if self.header and rows == 1:
-                if _SWAPPED_HEADER.fullmatch(line):
-                    raise UserError(
-                        f"{path}, line {number}: the header {line!r} has the target first, but columns are "
-                        "read by position. Put the input first."
-                    )
-                continue
-            inputs, *others = line.split("\t")
-            if not others:
-                raise UserError(
-                    f"{path}, line {number}: no tab in {line[:60]!r}. Each line must be input, tab, target. "
-                    "Remove titles and notes, and save a spreadsheet as tab-separated text, not CSV."
+            inputs, target = row.cells[:2]
+            if not warned and (warned := not (inputs.strip() and target.strip())):
+                warn_once(
+                    f"{path}, line {row.line}: a row with an empty input or target is read as an example. "
+                    "Remove such rows if they are notes or gaps."
                 )
-            if any(column.strip() for column in others[1:]):  # Spreadsheets add empty columns.
-                raise UserError(
-                    f"{path}, line {number}: {len(others) + 1} columns, where input and target make 2. "
-                    "Remove the other tabs, or use JsonLinesFiles for text that holds tabs."
-                )
-            # Title rows can come before a header, so look a little beyond the first row.
-            if rows <= 5 and self.header is not False and _names_columns(inputs, others[0]):
-                raise UserError(
-                    f"{path}, line {number}: {line!r} looks like a header. Make it the first row and set "
-                    "TsvFiles.header = True, or set TsvFiles.header = False if it is an example."
-                )
-            if not warned and '"' in line and _quoted_by_spreadsheet(inputs, others[0], first=rows <= 2):
-                warned = True
-                _logger.warning(
-                    "%s, line %d: quotes are kept as text, but these look like a spreadsheet's. "
-                    "If they are, save the file again without quoting.",
-                    path,
-                    number,
-                )
-            yield Example(inputs, (others[0],), number)
-
-
-def _quoted_by_spreadsheet(*cells: str, first: bool) -> bool:
-    """Spreadsheets double the quotes inside a quoted cell, and some quote every cell from the start."""
-    quoted = [cell for cell in cells if _QUOTED_CELL.fullmatch(cell)]
-    return any('"' in cell[1:-1] for cell in quoted) or (first and len(quoted) == len(cells))
-
-
-def _names_columns(*cells: str) -> bool:
-    return all(_COLUMN_NAME.fullmatch(cell.strip(' "')) for cell in cells)
+            yield Example(inputs, (target,), row.line)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -183,11 +163,14 @@ class JsonLinesFiles:
     def _parse(self, line: str) -> tuple[str | None, tuple[str, ...]]:
         try:
             record = json.loads(line)
+            too_deep = line.count("[") + line.count("{") > MAX_JSON_DEPTH and _is_too_deep(record)
         except ValueError as error:
             cause = str(error).replace("line 1 ", "")
             raise UserError(f"not JSON ({cause}). Write one whole object on each line.") from None
         except RecursionError:
-            raise UserError("JSON nested many hundreds of levels deep. Flatten the object.") from None
+            too_deep = True
+        if too_deep:
+            raise UserError(f"JSON nested over {MAX_JSON_DEPTH} levels deep, the limit. Flatten the object.")
         if not isinstance(record, dict):
             raise UserError(f"{line[:60]!r} is not a JSON object. Write one object on each line.")
         inputs = None
@@ -197,6 +180,14 @@ class JsonLinesFiles:
         if not isinstance(targets, list) or not targets:
             targets = [targets]
         return inputs, tuple(_text(target, self.target_field) for target in targets)
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        containers = (each for each in level if isinstance(each, dict | list))
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    return any(isinstance(each, dict | list) for each in level)
 
 
 def _field(record: dict[str, Any], name: str, option: str) -> object:
@@ -222,7 +213,12 @@ def _text(value: object, name: str) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ParallelFiles:
-    """Two files whose lines correspond, named by their stem: `train` for `train.en` and `train.de`."""
+    """Two files whose lines correspond, named by their stem: `train` for `train.en` and `train.de`.
+
+    Attributes:
+        input_suffix: the ending of the file of inputs, such as `.en`.
+        target_suffix: the ending of the file of targets, such as `.de`.
+    """
 
     input_suffix: str
     target_suffix: str
@@ -244,11 +240,12 @@ class ParallelFiles:
 
     def read(self, path: str) -> Iterator[Example | None]:
         paths = [path + suffix for suffix in self.suffixes]
-        for number, (inputs, target) in enumerate(itertools.zip_longest(*map(read_lines, paths)), 1):
+        sides = [read_plain_lines(side, ONE_TEXT_A_LINE) for side in paths]
+        for number, (inputs, target) in enumerate(itertools.zip_longest(*sides), 1):
             if inputs is None or target is None:
                 counts = [sum(1 for _ in read_lines(side)) for side in paths]
                 raise UserError(
                     f"{paths[0]} has {counts[0]:,} lines but {paths[1]} has {counts[1]:,}. Parallel files "
-                    "must match line for line: look for blank lines and stray carriage returns."
+                    "must match line for line: look for a title, blank lines and stray carriage returns."
                 )
             yield Example(inputs, (target,), number)
