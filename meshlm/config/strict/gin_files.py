@@ -3,12 +3,17 @@
 import importlib.resources
 import io
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from etils import epath
 
 from meshlm.errors import UserError, suggestion
+
+MAX_BYTES = 16_000_000
+# Bytes that do not decode, and NUL, which is all that betrays UTF-16 without a byte-order mark.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 def shipped_folder() -> Path:
@@ -64,9 +69,17 @@ def locate(
 
 def read(path: Path | epath.Path) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(path.read_bytes()), encoding="utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise UserError(
+            f"{path} has over {MAX_BYTES:,} bytes, the limit for a gin file. Check that it is one, and name "
+            "many data files by a glob."
+        )
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape").read()
+    if found := _NOT_TEXT.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8, uncompressed.")
+    return text

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import tokenize
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,12 @@ from gin import config_parser
 
 from meshlm.config.strict.values import Macro
 
+# Values are parsed, checked and printed by recursion.
+MAX_DEPTH = 50
+_LONGEST_SHOWN = 300
 _BARE_VALUE = re.compile(r"""\s*([\w./]+)\s*=\s*([^\s@%\[({'"#=][^'"#]*?)\s*(#.*)?""")
+_STRING_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|#.*""")
+_TYPOGRAPHY = re.compile(r"[\u00a0\u2018\u201c\u201e]")
 _KEYWORDS = {"true": "True", "false": "False", "none": "None", "null": "None", "inf": "1e999"}
 
 
@@ -36,12 +42,28 @@ class _Delegate(config_parser.ParserDelegate):
         return Macro(macro_name)
 
 
+class _Parser(config_parser.ConfigParser):
+    _depth = 0
+
+    def parse_value(self) -> Any:
+        if self._depth == MAX_DEPTH and self.current_token.string in ("[", "(", "{"):
+            raise GinSyntaxError(
+                f"a value is nested over {MAX_DEPTH} levels deep, the limit. Flatten it.",
+                self.current_token.start[0],
+            )
+        self._depth += 1
+        try:
+            return super().parse_value()
+        finally:
+            self._depth -= 1
+
+
 def parse(text: str, *, from_shell: bool = False) -> Iterator[Any]:
     """Yields gin's own statement tuples. `from_shell` makes advice on quoting fit a command line."""
     lines = text.split("\n")
     start = 1
     try:
-        parser = config_parser.ConfigParser(text, _Delegate())
+        parser = _Parser(text, _Delegate())
         while True:
             start = parser.current_token.start[0]
             if (statement := parser.parse_statement()) is None:
@@ -60,8 +82,12 @@ def parse(text: str, *, from_shell: bool = False) -> Iterator[Any]:
 
 
 def _explain(line: str, reason: str, from_shell: bool) -> str:
-    message = f"cannot parse `{line.strip()}`"
-    if bare := _BARE_VALUE.fullmatch(line):
+    short = len(line) <= _LONGEST_SHOWN
+    message = f"cannot parse `{line.strip()[:_LONGEST_SHOWN]}{'' if short else '...'}`"
+    if short and (pasted := _TYPOGRAPHY.search(_STRING_OR_COMMENT.sub("", line))):
+        name = unicodedata.name(pasted[0]).lower()
+        return f"{message}: it has a {name}, as word processors write. Type plain quotes and spaces."
+    if short and (bare := _BARE_VALUE.fullmatch(line)):
         key, value = bare[1], bare[2]
         if value.lower() in _KEYWORDS and value != _KEYWORDS[value.lower()]:
             return f"{message}. Write {_KEYWORDS[value.lower()]}."
