@@ -1,27 +1,53 @@
-"""Streams lines from files to a file, with progress."""
+"""Streams lines from files to a file or to standard output, with progress."""
 
 import atexit
 import collections
 import contextlib
+import dataclasses
 import hashlib
+import io
 import logging
 import os
 import shutil
+import sys
 import tempfile
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 from rich import progress
 from rich.console import Console
 
-from meshlm.data import read_lines
+from meshlm.data.reading.lines import read_lines, read_plain_lines
 from meshlm.data.reading.locations import is_url
+from meshlm.data.reading.sources import ONE_TEXT_A_LINE
 from meshlm.errors import UserError
 from meshlm.mesh import hosts
 from meshlm.training.stored_files import atomic_text_file
 
+# A line is tokenized whole before it is cut to the model's length.
+MAX_CHARACTERS = 10_000_000
 _SECONDS_BETWEEN_LINES = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Lines:
+    """A file's lines, read anew for each pass over them."""
+
+    path: str
+
+    def __iter__(self) -> Iterator[str]:
+        return read_lines(self.path)
+
+
+def open_inputs(*paths: str | None, output: str | None) -> tuple[list[Lines | None], int]:
+    """Checks a command's files before any work. Returns the lines of each that is given, and how many."""
+    inputs = [rereadable(path) for path in paths]
+    given = [path for path in inputs if path is not None]
+    total = count_lines(*given) if given else 0
+    if output is not None:
+        _check_output(output, *given)
+    return [None if path is None else Lines(path) for path in inputs], total
 
 
 def rereadable(path: str | None) -> str | None:
@@ -38,7 +64,7 @@ def count_lines(*paths: str) -> int:
     """The lines of files that must have equally many. Reading them first finds a bad line before any work."""
     counts, content = [0] * len(paths), hashlib.sha256()
     for index, path in enumerate(paths):
-        for line in read_lines(path):
+        for line in read_plain_lines(path, ONE_TEXT_A_LINE, MAX_CHARACTERS):
             counts[index] += 1
             content.update(line.encode() + b"\n")
     hosts.require_agreement({"the input": content.hexdigest()}, "Give each the same files.")
@@ -48,8 +74,10 @@ def count_lines(*paths: str) -> int:
     return counts[0]
 
 
-def check_output(output: str, *inputs: str) -> None:
+def _check_output(output: str, *inputs: str) -> None:
     path = Path(output)
+    if path.suffix.lower() == ".gz":
+        raise UserError(f"--output_file={output} would not be compressed. Drop the .gz from its name.")
     if is_url(output) or not hosts.is_chief():
         return
     if path.is_dir() or not path.parent.is_dir():
@@ -75,6 +103,23 @@ def write_lines(output: str, lines: Iterable[str], total: int) -> tuple[dict[str
         file.writelines(line + "\n" for line in shown)
     seconds = time.monotonic() - started
     return {"lines": total, "output_file": output, "seconds": seconds}, f"Wrote {total:,} lines to {output}."
+
+
+def print_lines(lines: Iterable[str], total: int, *, as_json_list: bool) -> None:
+    """Writes each line to standard output as it comes, or all of them as the items of one JSON list."""
+    if not hosts.is_chief():
+        collections.deque(lines, maxlen=0)
+        return
+    file = sys.stdout  # A progress bar replaces it.
+    if isinstance(file, io.TextIOWrapper):
+        file.reconfigure(encoding="utf-8")  # As in a file, whatever the locale.
+    # On a terminal the lines themselves show progress.
+    with contextlib.closing(_with_progress(lines, total)) as shown:
+        for index, line in enumerate(lines if file.isatty() else shown):
+            file.write((", " if index else "[") + line if as_json_list else line + "\n")
+    if as_json_list:
+        file.write("]\n" if total else "[]\n")
+    file.flush()
 
 
 def _with_progress(lines: Iterable[str], total: int) -> Generator[str, None, None]:

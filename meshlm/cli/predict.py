@@ -35,38 +35,39 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.cli import line_files
-    from meshlm.data import read_lines
 
-    arguments.input_file = line_files.rereadable(arguments.input_file)
-    arguments.prefix_file = line_files.rereadable(arguments.prefix_file)
-    files = [path for path in (arguments.input_file, arguments.prefix_file) if path]
-    if arguments.prefix_file and not arguments.input_file:
+    if arguments.prefix_file is not None and arguments.input_file is None:
         raise UserError("--prefix_file goes with --input_file.")
-    total = line_files.count_lines(*files) if files else len(arguments.text)
-    output_file = arguments.output_file
-    if output_file:
-        line_files.check_output(output_file, *files)
+    for number, text in enumerate(arguments.text or (), 1):
+        if any("\ud800" <= each <= "\udfff" for each in text):  # How Python passes on bytes it cannot decode.
+            raise UserError(f"--text #{number} is not UTF-8. Set the terminal to UTF-8, or use --input_file.")
+    output_file = arguments.output_file or None
+    (lines, prefixes), total = line_files.open_inputs(
+        arguments.input_file, arguments.prefix_file, output=output_file
+    )
+    texts, total = (lines, total) if lines else (arguments.text, len(arguments.text))
     predictor = flags.predictor(arguments)
-    as_json = output_file.endswith(".jsonl") if output_file else arguments.json
+    as_json = output_file.lower().endswith(".jsonl") if output_file else arguments.json
     if predictor.decoding.n_best > 1 and not as_json:
         raise UserError(
             "A text file has room for one output a line. For n_best, end --output_file in .jsonl."
         )
 
-    def texts() -> Any:
-        return arguments.text or read_lines(arguments.input_file)
-
-    prefixes = read_lines(arguments.prefix_file) if arguments.prefix_file else None
-    found = predictor.stream(texts(), prefixes, target_attribute=arguments.target_attribute)
+    found = predictor.stream(texts, prefixes, target_attribute=arguments.target_attribute)
     records = (
-        _record(text, outputs, predictor.decoding.n_best)
-        for outputs, text in zip(found, texts(), strict=True)
+        _record(text, outputs, predictor.decoding.n_best) for outputs, text in zip(found, texts, strict=True)
     )
-    if not output_file:
-        printed = list(records)
-        return printed, "\n".join(record["output"].translate(_LINE_ENDS) for record in printed)
-    lines = (json.dumps(record) if as_json else record["output"].translate(_LINE_ENDS) for record in records)
-    return line_files.write_lines(output_file, lines, total)
+    written = (
+        json.dumps(record, ensure_ascii=bool(output_file))
+        if as_json
+        else record["output"].translate(_LINE_ENDS)
+        for record in records
+    )
+    if output_file:
+        return line_files.write_lines(output_file, written, total)
+    line_files.print_lines(written, total, as_json_list=as_json)
+    arguments.json = False  # The result has been printed, piece by piece so that memory stays flat.
+    return None, ""
 
 
 def _record(text: str, outputs: list[Output], n_best: int) -> dict[str, Any]:

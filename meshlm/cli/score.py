@@ -22,19 +22,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     from meshlm.cli import line_files
-    from meshlm.data import read_lines
 
-    arguments.input_file = line_files.rereadable(arguments.input_file)
-    arguments.target_file = line_files.rereadable(arguments.target_file)
-    files = [path for path in (arguments.input_file, arguments.target_file) if path]
-    total = line_files.count_lines(*files)
-    line_files.check_output(arguments.output_file, *files)
+    (texts, targets), total = line_files.open_inputs(
+        arguments.input_file, arguments.target_file, output=arguments.output_file
+    )
+    assert targets is not None
     predictor = flags.predictor(arguments)
-    if predictor.paired and not arguments.input_file:
+    if predictor.paired and texts is None:
         raise UserError("This model scores a target given an input. Pass --input_file.")
-    texts = read_lines(arguments.input_file) if arguments.input_file else itertools.repeat("", total)
-    targets = read_lines(arguments.target_file)
-    scores = predictor.stream_scores(texts, targets, target_attribute=arguments.target_attribute)
+    scores = predictor.stream_scores(
+        texts or itertools.repeat("", total), targets, target_attribute=arguments.target_attribute
+    )
     return line_files.write_lines(
         arguments.output_file, (json.dumps(each._asdict()) for each in scores), total
     )
