@@ -4,6 +4,8 @@ import time
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from meshlm.data import Ids, Problem, prefetch, rows
 from meshlm.data.randomness import Permutation, random_bits, random_key
@@ -108,6 +110,37 @@ def test_an_empty_batch_is_refused(dataset):
 @pytest.mark.parametrize("size", [1, 2, 3, 63, 64, 65, 129, 5000])
 def test_a_permutation_holds_each_number_once(size):
     assert sorted(Permutation(size, random_key(size))[np.arange(size)]) == list(range(size))
+
+
+@settings(derandomize=True, max_examples=50, deadline=None, database=None)
+@given(st.integers(1, 3000), st.integers(0, 2**64), st.integers(1, 9))
+def test_any_permutation_is_the_same_looked_up_whole_or_in_pieces(size, seed, pieces):
+    whole = Permutation(size, random_key(seed))[np.arange(size)].tolist()
+    assert sorted(whole) == list(range(size))
+    parts = np.array_split(np.arange(size), pieces)
+    assert [n for part in parts for n in Permutation(size, random_key(seed))[part]] == whole
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_a_random_epoch_is_the_same_from_any_files_hosts_and_start(write, tmp_path, monkeypatch, seed):
+    random = np.random.default_rng(seed)
+    monkeypatch.setattr(rows, "WINDOW", int(random.integers(5, 200)))
+    lines = [ids(random.integers(2, 50, random.integers(1, 20))) for _ in range(random.integers(20, 200))]
+    hosts, share, length, files, epoch = random.integers(1, [5, 4, 25, 7, 9]).tolist()
+
+    def batches(files):
+        for number, part in enumerate(np.array_split(lines, files)):
+            write(f"{files}/{number}", part.tolist())
+        options = {"sequence_length": length, "rows": KINDS[seed % 3], "vocabulary": Ids(50)}
+        problem = Problem(train_file=f"{tmp_path}/{files}/*", **options)
+        return problem.dataset("train", problem.build_vocabularies()).training_batches(hosts * share, seed)
+
+    whole, divided = list(batches(1).epoch(epoch)), batches(files)
+    tokens = [n for batch in whole for n in batch["targets"][batch["targets_segmentation"] > 0]]
+    assert sorted(tokens) == sorted(int(n) for line in lines for n in [*line.split(), 1])
+    start = int(random.integers(len(whole)))
+    by_host = [divided.epoch(epoch, start, rows=slice(n * share, (n + 1) * share)) for n in range(hosts)]
+    assert joined(part for parts in zip(*by_host, strict=True) for part in parts) == joined(whole[start:])
 
 
 def test_small_orders_are_about_equally_likely():
