@@ -2,6 +2,7 @@ import dataclasses
 import json
 import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,7 @@ def meshlm(capsys, monkeypatch):
     logger = logging.getLogger("meshlm")
     for name in ("handlers", "propagate", "level"):
         monkeypatch.setattr(logger, name, getattr(logger, name))
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     monkeypatch.setattr(process, "keep_freed_memory", lambda: None)
 
     def run(*arguments, **macros):

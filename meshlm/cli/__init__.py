@@ -40,7 +40,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
-        command.set_defaults(run=module.run, status=0, default_devices=None, delegates=False)
+        command.set_defaults(run=module.run, default_devices=None, delegates=False)
         module.add_flags(command)
         flags.add_shared(command)
     return parser, dict(commands.choices)
@@ -53,12 +53,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     try:
         with process.set_up(arguments):
-            result, text = arguments.run(arguments)
+            result = arguments.run(arguments)
     except BaseException as error:
         if (message := explain(error)) is None:
             raise
         logging.getLogger("meshlm").error("%s", message)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
-    if (arguments.json or text) and cluster.prints_results():
-        print(json.dumps(result, ensure_ascii=False) if arguments.json else text)
-    return arguments.status
+    text = json.dumps(result.value, ensure_ascii=False) if arguments.json else result.text
+    if result.value is not None and text and cluster.prints_results():
+        print(text)
+    return result.status

@@ -3,9 +3,9 @@
 import argparse
 import json
 import logging
-from typing import Any
 
 from meshlm.cli import flags
+from meshlm.cli.result import Result
 from meshlm.errors import UserError
 
 _logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--bootstrap_seed", type=int, default=0, metavar="N", help="of its resampling (0)")
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.data.reading.locations import as_path
     from meshlm.research.compare.bootstrap import Bootstrap
     from meshlm.research.compare.comparison import compare
@@ -81,4 +81,4 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
         _logger.info("Wrote %s.", path)
-    return comparison.as_json(), as_markdown(comparison, warnings=False)
+    return Result(comparison.as_json(), as_markdown(comparison, warnings=False))

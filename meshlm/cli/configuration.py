@@ -2,9 +2,9 @@
 
 import argparse
 import dataclasses
-from typing import Any
 
 from meshlm.cli import flags
+from meshlm.cli.result import Result
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     rows = [
         row for row in flags.run_without_weights(arguments).config.values() if row.used or arguments.unused
     ]
@@ -21,4 +21,4 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     for row in rows:
         notes = [f"= {row.resolved}" if row.resolved else "", row.origin, "" if row.used else "unused"]
         lines.append(f"{f'{row.key} = {row.value}':<64}  # {', '.join(filter(None, notes))}")
-    return [dataclasses.asdict(row) for row in rows], "\n".join(lines)
+    return Result([dataclasses.asdict(row) for row in rows], "\n".join(lines))

@@ -10,9 +10,10 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from meshlm.cli import flags
+from meshlm.cli.result import Result
 from meshlm.errors import UserError, require_positive
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.data.problem.datasets import tokenize_share
 
     require_positive(workers=arguments.workers)
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         with _workers(arguments, team) as team:
             if arguments.share:
                 tokenize_share(problem, vocabularies, team)
-                return {"share": arguments.share}, ""
+                return Result({"share": arguments.share}, "")
             splits = [split for split in ("train", "validation", "test") if problem.has_split(split)]
             datasets = {split: problem.dataset(split, vocabularies, team) for split in splits}
         reports = [dataset.report() for dataset in datasets.values()]
@@ -65,7 +66,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         **{each.split: dataclasses.asdict(each) for each in reports},
         "rows": rows,
     }
-    return result, "\n".join(lines)
+    return Result(result, "\n".join(lines))
 
 
 def _share(text: str) -> Team:

@@ -7,6 +7,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from meshlm.cli import cluster, flags
+from meshlm.cli.result import Result
 
 if TYPE_CHECKING:
     from meshlm.evaluation import Results
@@ -21,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     cluster.add_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.config.agreement import check_data_agrees
     from meshlm.config.evaluating import make_evaluator
     from meshlm.evaluation.evaluator import describe_metrics
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
             ]
             if is_chief():
                 _save(folder, split, step, results)
-    return rows if every else rows[0], "\n".join(lines)
+    return Result(rows if every else rows[0], "\n".join(lines))
 
 
 def _save(folder: ModelFolder, split: str, step: int | str, results: Results) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshlm.cli import flags
+from meshlm.cli.result import Result
 
 if TYPE_CHECKING:
     from meshlm.decoding import Decoding
@@ -18,7 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_checkpoint(parser)
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.config.run import Run
     from meshlm.pretrained.export import Export
     from meshlm.pretrained.staging import check_unused
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         )
     model_class = export.family.model_class
     result = {"export_dir": str(folder), "step": step, "architecture": model_class}
-    return result, f"Exported checkpoint {step} to {folder}, as {model_class}."
+    return Result(result, f"Exported checkpoint {step} to {folder}, as {model_class}.")
 
 
 def _generation(decoding: Decoding) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 import argparse
 import dataclasses
-from typing import Any
 
 from meshlm.cli import flags
+from meshlm.cli.result import Result
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +18,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.config.importing import import_model
 
     folder, settings = flags.model_folder(arguments), flags.settings(arguments)
     imported = import_model(arguments.source, folder, settings, arguments.vocabulary)
     text = f"Imported {arguments.source} into {folder.path}: {imported.parameters:,} parameters."
-    return dataclasses.asdict(imported), text
+    return Result(dataclasses.asdict(imported), text)

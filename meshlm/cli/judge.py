@@ -1,9 +1,9 @@
 """Score any system's rewrites to another attribute, beside the baseline that copies its input."""
 
 import argparse
-from typing import Any
 
 from meshlm.cli import flags
+from meshlm.cli.result import Result
 from meshlm.errors import UserError
 
 
@@ -21,7 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.cli import line_files
     from meshlm.config.assembly import Settings
     from meshlm.config.evaluating import open_judge
@@ -59,4 +59,4 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     for name, value in scores.overall.items():
         text = f"  {value}" if isinstance(value, str) else f"{value:>10.4g}{copied.overall[name]:>10.4g}"
         lines.append(f"{name:<20}{text}")
-    return {"examples": len(rows), **beside_baseline(scores, copied)}, "\n".join(lines)
+    return Result({"examples": len(rows), **beside_baseline(scores, copied)}, "\n".join(lines))

@@ -18,6 +18,7 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
+from meshlm.cli.result import Result
 from meshlm.data.reading.lines import read_lines, read_plain_lines
 from meshlm.data.reading.locations import is_url
 from meshlm.data.reading.sources import ONE_TEXT_A_LINE
@@ -86,12 +87,12 @@ def _check_output(output: str, *inputs: str) -> None:
         raise UserError(f"--output_file={output} is also an input. Give it another name.")
 
 
-def write_lines(output: str, lines: Iterable[str], total: int) -> tuple[dict[str, object], str]:
+def write_lines(output: str, lines: Iterable[str], total: int) -> Result:
     """Writes a file, which appears only when it is complete, and returns the command's result."""
     path, started = Path(output), time.monotonic()
     if not hosts.is_chief():
         collections.deque(lines, maxlen=0)  # Every host computes its share.
-        return {}, ""
+        return Result()
     # A pipe or a device is written to as it is.
     special = path.exists() and not path.is_file()
     with (
@@ -102,7 +103,8 @@ def write_lines(output: str, lines: Iterable[str], total: int) -> tuple[dict[str
     ):
         file.writelines(line + "\n" for line in shown)
     seconds = time.monotonic() - started
-    return {"lines": total, "output_file": output, "seconds": seconds}, f"Wrote {total:,} lines to {output}."
+    value = {"lines": total, "output_file": output, "seconds": seconds}
+    return Result(value, f"Wrote {total:,} lines to {output}.")
 
 
 def print_lines(lines: Iterable[str], total: int, *, as_json_list: bool) -> None:

@@ -1,9 +1,9 @@
 """Show a run's shards, memory, FLOPs and communication, with no hardware and no data."""
 
 import argparse
-from typing import Any
 
 from meshlm.cli import flags
+from meshlm.cli.result import Result
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--vocabulary_size", type=int, metavar="N", help="the ids of a vocabulary that would be learned")
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     import jax
 
     if arguments.backend is None:
@@ -32,4 +32,4 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         search=arguments.search,
         vocabulary_size=arguments.vocabulary_size,
     )
-    return plan.as_json(), describe_plan(plan)
+    return Result(plan.as_json(), describe_plan(plan))

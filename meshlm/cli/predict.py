@@ -7,6 +7,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from meshlm.cli import cluster, flags
+from meshlm.cli.result import Result
 from meshlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     cluster.add_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.cli import line_files
 
     if arguments.prefix_file is not None and arguments.input_file is None:
@@ -66,8 +67,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     if output_file:
         return line_files.write_lines(output_file, written, total)
     line_files.print_lines(written, total, as_json_list=as_json)
-    arguments.json = False  # The result has been printed, piece by piece so that memory stays flat.
-    return None, ""
+    return Result()  # It has been printed piece by piece, so that memory stays flat.
 
 
 def _record(text: str, outputs: list[Output], n_best: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from meshlm.cli import cluster
 from meshlm.config.strict.user_modules import import_user_module
@@ -61,6 +62,13 @@ def _log_to_standard_error() -> None:
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
     logging.getLogger("absl").addFilter(_not_from_orbax)
+    sys.unraisablehook = _unless_a_late_write
+
+
+def _unless_a_late_write(event: Any) -> None:
+    """Once one read or write of a checkpoint has failed, Orbax closes the loop that the others report to."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def _not_from_orbax(record: logging.LogRecord) -> bool:

@@ -3,9 +3,9 @@
 import argparse
 import itertools
 import json
-from typing import Any
 
 from meshlm.cli import cluster, flags
+from meshlm.cli.result import Result
 from meshlm.errors import UserError
 
 
@@ -20,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     cluster.add_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.cli import line_files
 
     (texts, targets), total = line_files.open_inputs(

@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 import os
-from typing import Any
 
 from meshlm.cli import flags
+from meshlm.cli.result import Result
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.evaluation.evaluator import describe_metrics
     from meshlm.research.scorers import train_scorers
 
@@ -27,7 +27,9 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
         f"{name}: step {each.final_step}  {describe_metrics(each.validation or {})}"
         for name, each in summaries.items()
     ]
-    if any(each.preempted for each in summaries.values()):
-        arguments.status = os.EX_TEMPFAIL
+    status = os.EX_TEMPFAIL if any(each.preempted for each in summaries.values()) else 0
+    if status:
         lines.append("SIGTERM stopped the training, and the same command resumes it.")
-    return {name: dataclasses.asdict(each) for name, each in summaries.items()}, "\n".join(lines)
+    return Result(
+        {name: dataclasses.asdict(each) for name, each in summaries.items()}, "\n".join(lines), status
+    )

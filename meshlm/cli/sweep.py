@@ -12,9 +12,10 @@ import os
 import shlex
 import signal
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from meshlm.cli import flags, process
+from meshlm.cli.result import Result
 from meshlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     if arguments.model_dir or not arguments.sweep_dir:
         raise UserError("A sweep names its own model folders, in --sweep_dir=DIR. Give no --model_dir.")
     try:
@@ -93,12 +94,12 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     if arguments.dry_run:
         commands = [shlex.join(each.command) for each in runs if not each.skipped]
         _logger.info("Every variant passed. %d of the %d runs would start.", len(commands), len(runs))
-        return result, "\n".join(commands)
-    arguments.status = _exit_status(runs, stopped_by)
+        return Result(result, "\n".join(commands))
+    status = _exit_status(runs, stopped_by)
     for each in runs:
         if each.error:
             _logger.error("%s, seed %d: %s Its log is %s.", each.variant, each.seed, each.error, each.log)
-    return result, _describe(runs, arguments.sweep_dir)
+    return Result(result, _describe(runs, arguments.sweep_dir), status)
 
 
 def _leave_accelerators(arguments: argparse.Namespace, *, here: bool) -> bool:

@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 import os
-from typing import Any
 
 from meshlm.cli import cluster, flags
+from meshlm.cli.result import Result
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     cluster.add_flags(parser, preemptible=True)
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.config.fitting import train
     from meshlm.evaluation.evaluator import describe_metrics
 
@@ -33,8 +33,7 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
     )
     text = f"Step {summary.final_step} is saved in {folder.path}."
     if summary.preempted:
-        arguments.status = os.EX_TEMPFAIL
         text += " SIGTERM stopped the run, and the same command resumes it."
     elif summary.validation:
         text += f"\nValidation: {describe_metrics(summary.validation)}"
-    return dataclasses.asdict(summary), text
+    return Result(dataclasses.asdict(summary), text, os.EX_TEMPFAIL if summary.preempted else 0)

@@ -2,9 +2,9 @@
 
 import argparse
 import dataclasses
-from typing import Any
 
 from meshlm.cli import flags
+from meshlm.cli.result import Result
 from meshlm.errors import UserError
 
 _CHECKS = ("causality", "packing", "padding", "decoding", "layouts", "microbatches", "gradients", "resume")
@@ -17,7 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(default_devices=8)
 
 
-def run(arguments: argparse.Namespace) -> tuple[Any, str]:
+def run(arguments: argparse.Namespace) -> Result:
     from meshlm.research.verify.shrinking import shrunken, subject_of
     from meshlm.research.verify.verifying import describe, verify
 
@@ -33,8 +33,12 @@ def run(arguments: argparse.Namespace) -> tuple[Any, str]:
             raise UserError(f"The model cannot be shrunk, so pass --keep_sizes. {error}") from None
         results = verify(subject, arguments.check or _CHECKS)
     passed = all(result.status != "failed" for result in results)
-    arguments.status = 0 if passed else 1
-    return {"passed": passed, "checks": [dataclasses.asdict(each) for each in results]}, describe(results)
+    status = 0 if passed else 1
+    return Result(
+        {"passed": passed, "checks": [dataclasses.asdict(each) for each in results]},
+        describe(results),
+        status,
+    )
 
 
 def _missing_problem(arguments: argparse.Namespace) -> list[str]:

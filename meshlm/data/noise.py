@@ -41,6 +41,10 @@ class SpanCorruption:
 
     Spans are laid out on a circle that is then turned at random, so every position is equally likely to be
     hidden. (T5 always hides the end and never the start.) A span that crosses the join counts as two.
+
+    Attributes:
+        noise_density: the share of the tokens that are hidden.
+        mean_span_length: the average tokens of a hidden span.
     """
 
     noise_density: float = 0.15

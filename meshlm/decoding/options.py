@@ -16,8 +16,12 @@ class Decoding:
     Attributes:
         max_decode_length: the most new tokens, EOS included.
         max_length_ratio: if set, an output is also capped at this times its input's tokens, plus 10.
-        temperature: above 0, sample. `top_k` and `top_p` then narrow the choice, in that order.
-        beam_size: above 1, search with a beam. `alpha` is its length penalty, and `n_best` how many to keep.
+        temperature: above 0, sample.
+        top_k: sample only from this many of the likeliest tokens.
+        top_p: and then only from the fewest that hold this much probability.
+        beam_size: above 1, search with a beam.
+        alpha: the beam's length penalty. Higher values favour longer outputs.
+        n_best: how many of the beam's outputs to keep.
         seed: with the line's number, it fixes what is sampled.
         batch_size: how many lines are decoded or scored at once. It does not change results.
     """

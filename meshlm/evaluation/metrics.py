@@ -50,7 +50,12 @@ def _means(per_example: dict[str, list[float]]) -> Scores:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Bleu:
-    """sacreBLEU's corpus BLEU, from 0 to 100."""
+    """sacreBLEU's corpus BLEU, from 0 to 100.
+
+    Attributes:
+        lowercase: ignore letter case.
+        tokenize: sacreBLEU's tokenizer.
+    """
 
     lowercase: bool = False
     tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
@@ -68,7 +73,11 @@ class Bleu:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Chrf:
-    """sacreBLEU's chrF, from 0 to 100. A `word_order` of 2 gives chrF++."""
+    """sacreBLEU's chrF, from 0 to 100.
+
+    Attributes:
+        word_order: the longest n-grams of words that count too. 2 gives chrF++.
+    """
 
     word_order: int = 0
     names: ClassVar[tuple[str, ...]] = ("chrf",)
@@ -82,7 +91,11 @@ class Chrf:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rouge:
-    """The mean F-measure against the best reference, from 0 to 100. rouge-score sees only a-z and 0-9."""
+    """The mean F-measure against the best reference, from 0 to 100. rouge-score sees only a-z and 0-9.
+
+    Attributes:
+        stem: compare the stems of words.
+    """
 
     stem: bool = False
     names: ClassVar[tuple[str, ...]] = ("rouge1", "rouge2", "rougeL")

@@ -18,6 +18,9 @@ class Bitransformer(Model):
     Args:
         num_ids: the size of the targets' vocabulary.
         num_input_ids: the size of the inputs' vocabulary, if they have their own.
+        d_model: the width of each token's state.
+        encoder, decoder: the class of each stack, such as `LayerStack`.
+        embedding: the class of the token embedding, which also makes the logits.
         shared_embedding: whether both stacks use one table when they have one vocabulary.
     """
 

@@ -19,6 +19,9 @@ class Unitransformer(Model):
     Args:
         num_ids: the size of the vocabulary.
         num_input_ids: the size of a separate vocabulary for inputs, which one stack cannot have.
+        d_model: the width of each token's state.
+        stack: the class of its stack, such as `LayerStack`.
+        embedding: the class of the token embedding, which also makes the logits.
         open_inputs: let inputs see each other in both directions, which makes it a prefix language model.
         loss_on_inputs: also learn to predict the inputs.
     """

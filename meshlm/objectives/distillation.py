@@ -35,6 +35,8 @@ class Distillation:
     temperature. The teacher runs without dropout. It must be of the student's kind, and have its vocabulary.
 
     Attributes:
+        teacher: the trained model.
+        temperature: higher values flatten both distributions.
         soft_weight: a number from 0 to 1, or a schedule.
         likelihood: the hard loss. Its denominator serves for both.
     """

@@ -19,6 +19,7 @@ class LoRA:
     """Low-rank adaptation (Hu et al. 2021). The adapters are trained, and the model's own weights are not.
 
     Attributes:
+        rank: of the change to each kernel.
         alpha: the change to a kernel is scaled by `alpha / rank`.
         patterns: the linear maps to adapt, as for `Optimization.frozen` but without numbers of blocks.
     """

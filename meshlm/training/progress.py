@@ -34,6 +34,7 @@ class Timetable:
     """The length of a run, in steps or in epochs, and how often it reports.
 
     Attributes:
+        train_steps, epochs: set one of the two. Steps count from 0, also when fine-tuning.
         log_period: steps between logs, or None for once an epoch.
         eval_period: steps between validations, or None for once an epoch. The last step is always validated.
     """

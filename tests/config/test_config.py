@@ -4,7 +4,8 @@ import traceback
 import gin
 import pytest
 
-from meshlm.config.strict.config import Value
+from meshlm.config.strict import statements
+from meshlm.config.strict.config import Config, Value
 from meshlm.config.strict.registry import configured
 from meshlm.errors import UserError
 from tests.config.toys import Mixer, Oven, bake, make_config
@@ -124,3 +125,10 @@ def test_values_and_operative_text_have_the_defaults_of_what_was_built():
     ]
     operative = make_config(saved=config.operative_text())
     assert list(map(str, operative.statements)) == ["hot = 7", "Oven.degrees = %hot", "Oven.fan = False"]
+
+
+@pytest.mark.parametrize(("count", "value"), [(1000, "%m{0}"), (40, "[%m{0}, %m{0}]")])
+def test_macros_that_lead_on_without_end_are_refused_at_once(count, value):
+    text = "".join(f"m{n} = {value.format(n + 1)}\n" for n in range(count)) + f"m{count} = 1"
+    with pytest.raises(UserError, match="which is the limit"):
+        Config(statements.read_text(text, name="mine.gin", kind="user"))

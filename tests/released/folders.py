@@ -1,4 +1,4 @@
-"""Makes tiny real folders. `python -m tests.released.folders N` stores them as `format_N`, never to change."""
+"""Makes tiny real folders. `python -m tests.released.folders N` stores them as `format_N`, for good."""
 
 import json
 import os
@@ -68,7 +68,11 @@ def make(destination):
     # What names this machine, or is of use only on it, is left out.
     local = ("tensorboard", "compilation", "digests", "exported", "*.lock", "*.log")
     shutil.copytree(".", destination, ignore=shutil.ignore_patterns(*local))
-    for path in [*destination.rglob("*.gin"), destination / "sweep/sweep.json"]:
+    for path in [
+        *destination.rglob("*.gin"),
+        *destination.rglob("commit_success.txt"),
+        destination / "sweep/sweep.json",
+    ]:
         path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     expected = {folder: observe(command, folder) for folder in [*RUNS, "imported"]}
     (destination / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""Describes all that docs/api.md promises. `python -m tests.released.interface` adds what is new to the record."""
+"""Describes what docs/api.md promises. `python -m tests.released.interface` records what is new."""
 
 import importlib
 import inspect
@@ -29,11 +29,13 @@ def listed(pattern):
 
 
 def shown(default):
+    if default is inspect.Parameter.empty:
+        return REQUIRED
     if isinstance(default, tuple | list):
         return f"[{', '.join(map(shown, default))}]"
-    if inspect.isclass(default) or inspect.isroutine(default) or callable(default):
+    if callable(default):
         return getattr(default, "__name__", type(default).__name__)
-    return REQUIRED if default is inspect.Parameter.empty else re.sub(r" at 0x\w+", "", repr(default))
+    return re.sub(r" at 0x\w+", "", repr(default))
 
 
 def parameters(signature):
@@ -60,7 +62,10 @@ def python_names():
             operators = {
                 x for each in owners for x in each if re.fullmatch(r"__(call|r?[a-z]{2,3}|.*div)__", x)
             }
-            for member in [*members.get(name, ()), *sorted(operators - {"__doc__", "__new__"})]:
+            for member in [
+                *members.get(name, ()),
+                *sorted(operators - {"__doc__", "__new__", "__repr__", "__eq__"}),
+            ]:
                 declared = any(member in each.get("__annotations__", ()) for each in owners)
                 method = getattr(value, member, None) if declared else getattr(value, member)
                 is_method = inspect.isfunction(method) or inspect.ismethod(method)

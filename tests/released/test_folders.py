@@ -25,7 +25,7 @@ VERSIONED = {
 @pytest.fixture(params=STORED, ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "moved"))
-    monkeypatch.setenv("MESHLM_CACHE_DIR", "cache")
+    monkeypatch.setenv("MESHLM_CACHE_DIR", str(Path("cache").resolve()))
     return json.loads(Path("expected.json").read_text())
 
 

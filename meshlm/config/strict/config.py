@@ -1,5 +1,6 @@
 """A gin configuration that knows where each value came from, and whether it was used."""
 
+import collections
 import contextlib
 import dataclasses
 import graphlib
@@ -10,11 +11,13 @@ from meshlm.config.strict import gin_internals, registry
 from meshlm.config.strict.building import Builder
 from meshlm.config.strict.checking import unused_statements
 from meshlm.config.strict.statements import Kind, Origin, Statement, write_text
+from meshlm.config.strict.syntax import MAX_DEPTH
 from meshlm.config.strict.value_types import type_problem
 from meshlm.config.strict.values import REQUIRED, Constant, Macro, Reference, format_value, leaves, map_leaves
 from meshlm.errors import UserError
 
 _DEFAULT = Origin("default")
+_MOST_MACROS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Config:
         self._written = tuple(statements)
         self._in_force = {statement.key: statement for statement in self._written}
         self._builder = Builder(self._in_force)
-        self._check_macro_cycles()
+        self._check_macros()
         self._check_types()
 
     @property
@@ -115,14 +118,23 @@ class Config:
             for name, value in defaults.items()
         ]
 
-    def _check_macro_cycles(self) -> None:
+    def _check_macros(self) -> None:
         uses = {key: statement.macros for key, statement in self._in_force.items()}
         try:
-            graphlib.TopologicalSorter(uses).prepare()
+            order = list(graphlib.TopologicalSorter(uses).static_order())
         except graphlib.CycleError as error:
             cycle = [self._in_force[key] for key in error.args[1][1:]]
             lines = "".join(f"\n  {statement.origin}: {statement}" for statement in cycle)
             raise UserError(f"A macro is defined in terms of itself. Give it a value:{lines}") from None
+        depths, sizes = collections.Counter[str](), collections.Counter[str]()
+        for key in filter(uses.__contains__, order):
+            depths[key] = 1 + max((depths[name] for name in uses[key]), default=0)
+            sizes[key] = 1 + sum(sizes[name] for name in uses[key])
+            if depths[key] > MAX_DEPTH or sizes[key] > _MOST_MACROS:
+                raise UserError(
+                    f"{self._in_force[key].origin}: {key} leads to macros over {MAX_DEPTH} deep, or to over "
+                    f"{_MOST_MACROS:,} in all, which is the limit. Write the values out."
+                )
 
     def _check_types(self) -> None:
         # A macro of the wrong type is one mistake, however many parameters it sets.

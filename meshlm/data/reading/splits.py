@@ -11,6 +11,7 @@ import numpy as np
 
 from meshlm.data.cache.storage import cached_folder, file_digest
 from meshlm.data.randomness import Permutation, random_key
+from meshlm.data.reading.lines import extension
 from meshlm.data.reading.locations import file_size
 from meshlm.data.reading.sources import Example, Source
 from meshlm.errors import UserError
@@ -63,7 +64,9 @@ class FileShard:
         return sum(file_size(self.name + suffix) for suffix in suffixes_of(self.source))
 
     def key(self) -> object:
-        return [file_digest(self.name + suffix) for suffix in suffixes_of(self.source)]
+        # A file's ending decides how it is parsed.
+        paths = [self.name + suffix for suffix in suffixes_of(self.source)]
+        return [[file_digest(path), extension(path)] for path in paths]
 
     def read(self) -> Iterator[Example | None]:
         return self.source.read(self.name)

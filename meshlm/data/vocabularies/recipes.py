@@ -35,7 +35,11 @@ class VocabularyRecipe(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Bytes:
-    """The bytes of UTF-8, and `extra_ids` sentinels for span corruption."""
+    """The bytes of UTF-8.
+
+    Attributes:
+        extra_ids: sentinels for span corruption, on top of the bytes.
+    """
 
     extra_ids: int = 0
 
@@ -173,7 +177,12 @@ class SentencePiece:
 
 @dataclasses.dataclass(frozen=True)
 class Ids:
-    """Text that is already ids below `size`, with spaces between them."""
+    """Text that is already ids, with spaces between them.
+
+    Attributes:
+        size: how many ids there are.
+        eos_id: the id that is added after each text.
+    """
 
     size: int
     eos_id: int = dataclasses.field(default=1, kw_only=True)

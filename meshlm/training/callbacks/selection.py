@@ -101,7 +101,14 @@ class Checkpoints(Callback):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EarlyStopping(Callback):
-    """Ends the fit once `patience` validations in a row have not bettered `metric` by over `min_delta`."""
+    """Ends the fit once validation has stopped improving.
+
+    Attributes:
+        metric: of validation. The default is as for `Checkpoints.best_metric`.
+        patience: how many validations in a row may bring no improvement.
+        min_delta: an improvement must be larger than this.
+        maximize: whether higher is better. By default it is, except for losses and perplexities.
+    """
 
     metric: str | None = None
     patience: int = 3
