@@ -61,19 +61,17 @@ def _log_to_standard_error() -> None:
     logger = logging.getLogger("meshlm")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").addFilter(_not_from_orbax)
-    sys.unraisablehook = _unless_a_late_write
+    # When a checkpoint cannot be written or read, Orbax's threads print dozens of tracebacks, some of them at
+    # exit. It also raises the error, and meshlm explains that.
+    others = logging.StreamHandler()
+    others.addFilter(lambda record: not (record.exc_info and record.name in ("absl", "asyncio")))
+    logging.basicConfig(handlers=[others])
+    sys.unraisablehook = _unless_loop_is_closed
 
 
-def _unless_a_late_write(event: Any) -> None:
-    """Once one read or write of a checkpoint has failed, Orbax closes the loop that the others report to."""
+def _unless_loop_is_closed(event: Any) -> None:
     if str(event.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(event)
-
-
-def _not_from_orbax(record: logging.LogRecord) -> bool:
-    """Orbax logs several tracebacks for each error that it then raises, and that meshlm explains."""
-    return "orbax" not in record.pathname.split(os.sep)
 
 
 def _choose_devices(backend: str | None, simulated: int | None) -> None:
