@@ -19,6 +19,14 @@ os.environ["XLA_FLAGS"] = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests that are not slow need no PyTorch, no model hub and no data sets."""
+    for item in items:
+        if {"transformers", "offered", "corpora"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache_dir(tmp_path_factory):
     """Keeps the tests away from the user's own token and compilation caches."""

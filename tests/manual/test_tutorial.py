@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+from tests.manual.pages import blocks
+
+pytestmark = pytest.mark.slow
+
+BLOCKS = blocks("tutorial")
 VERIFY, SWEEP = (text for kind, text in BLOCKS if kind == "sh")
 
 
