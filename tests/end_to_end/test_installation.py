@@ -1,10 +1,14 @@
 import configparser
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 
@@ -16,13 +20,27 @@ def test_the_package_list_is_the_tree():
     assert set(setup["options"]["packages"].split()) == found | {"meshlm.gin"}
 
 
-def test_a_wheel_carries_the_gin_files_and_trains_outside_the_checkout(tmp_path):
+def test_the_lock_pins_every_dependency_at_its_lower_bound():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    locked = dict(re.findall(r"^([\w.-]+)==(\S+)", (ROOT / "requirements.lock").read_text(), re.MULTILINE))
+    for each in map(Requirement, setup["options"]["install_requires"].strip().splitlines()):
+        assert [x.version for x in each.specifier if x.operator == ">="] == [
+            locked[canonicalize_name(each.name)]
+        ]
+    extras = setup["options.extras_require"]
+    assert {canonicalize_name(Requirement(x).name) for x in (extras["dev"] + extras["peers"]).split()} <= set(
+        locked
+    )
+
+
+def test_a_wheel_from_a_source_archive_carries_the_gin_files_and_trains_outside_the_checkout(tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
     for name in ("meshlm", "gin"):
         shutil.copytree(ROOT / name, source / name)
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", f"--outdir={tmp_path}", source]
+    build = [sys.executable, "-m", "build", "--no-isolation", f"--outdir={tmp_path}", source]
     subprocess.run(build, check=True, capture_output=True)
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), site, "zip")
     assert len(list(site.glob("meshlm/gin/**/*.gin"))) == len(list(ROOT.glob("gin/**/*.gin")))

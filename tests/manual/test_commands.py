@@ -1,6 +1,6 @@
 """Runs each page's shell and Python blocks in order, beside small stand-ins for the files that they name.
 
-A shell expands each block, and its `meshlm` commands then run in this process, cut to two steps. The tutorial
+A shell expands each block, and its `meshlm` commands then run in this process, cut to two small steps. The tutorial
 and the quick start have tests of their own, which shorten nothing.
 """
 
@@ -23,7 +23,7 @@ PAIRS = "--gin_file=gin/models/t5_1_0_small.gin --gin_file=gin/problems/tsv.gin 
 TEXT = "--gin_file=gin/runs/quickstart.gin --gin.train_file=my.txt"
 # What a page takes for granted.
 BEFORE = {
-    "decoding": f"meshlm train {PAIRS} {TINY} --model_dir=runs/ende",
+    "decoding": f"meshlm train {PAIRS} {TINY} --gin.test_file=test.tsv --model_dir=runs/ende",
     "fine_tuning": f"meshlm train {TEXT} {TINY} --model_dir=runs/teacher",
     "transfer": "cp in.txt out.txt; cp labelled.tsv train.tsv",
 }
@@ -68,12 +68,20 @@ def expand(script):
 
 def shortened(words):
     given = " ".join(words)
+    small = [
+        "train_steps=2",
+        "max_decode_length=4",
+        "batch_size=4",
+        "sequence_length=24",
+        "mesh_shape='batch:1'",
+    ]
+    if not any(each in given for each in ("init_checkpoint", "cae_t5", "rnn")):
+        small += ["num_layers=1", "d_model=16"]
     if words[0] == "scorers":
-        return [*words, "--scorer_param=train_steps = 2", "--scorer_param=num_layers = 1"]
-    if words[0] not in ("train", "sweep"):
-        return words
-    more = ["--gin.train_steps=2", "--gin.max_decode_length=4", "--gin.mesh_shape=batch:1"]
-    return [*words, *more, *["--seeds=1"] * ("--seeds" in given)]
+        return [*words, *(f"--scorer_param={each}" for each in small)]
+    if words[0] in ("train", "sweep"):
+        return [*words, *(f"--gin_param={each}" for each in small), *["--seeds=1"] * ("--seeds" in given)]
+    return words
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +97,6 @@ def test_a_page_runs(meshlm, hub, tmp_path, monkeypatch, page):
     write_stand_ins(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
 
     def run(script):
         for program, *words in expand(script):
@@ -101,14 +108,15 @@ def test_a_page_runs(meshlm, hub, tmp_path, monkeypatch, page):
                 finished = meshlm(*shortened(words))
                 assert finished.status == 0, f"meshlm {' '.join(words)}\n{finished.err}"
 
-    models = {"google-t5/t5-small": PAIRS, "openai-community/gpt2": f"{TEXT} --gin_file=gin/models/gpt2.gin"}
+    models = {
+        "google-t5/t5-small": f"{PAIRS} --gin.SentencePiece.extra_ids=100",
+        "openai-community/gpt2": f"{TEXT} --gin_file=gin/models/gpt2.gin --gin.d_kv=2",
+    }
     code = "".join(text for _, text in blocks(page))
     for name, settings in models.items():
         if name in code or (name.endswith("t5-small") and "yelp_cae_t5" in code):
             if not (hub / name).exists():
-                run(
-                    f"meshlm train {settings} {TINY} --gin.SentencePiece.extra_ids=100 --model_dir=source/{name}"
-                )
+                run(f"meshlm train {settings} {TINY} --model_dir=source/{name}")
                 run(f"meshlm export --model_dir=source/{name} --export_dir={hub / name}")
             os.symlink((hub / name).parent, Path(name).parent)
 
