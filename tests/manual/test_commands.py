@@ -1,7 +1,7 @@
 """Runs each page's shell and Python blocks in order, beside small stand-ins for the files that they name.
 
-A shell expands each block, and its `meshlm` commands then run in this process, cut to two small steps. The tutorial
-and the quick start have tests of their own, which shorten nothing.
+A shell expands each block, and its `meshlm` commands then run in this process, cut to two small steps. The
+tutorial and the quick start have tests of their own, which shorten nothing.
 """
 
 import gzip
