@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from meshlm import layers
+from meshlm.config import experiment  # noqa: F401  Registers the classes that the shipped gin files name.
 from meshlm.config.assembly import Settings, assemble
 from meshlm.config.strict.config import Config
 from meshlm.data import pack
