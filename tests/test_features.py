@@ -31,6 +31,15 @@ def test_text2self_agrees_with_mesh_tensorflow_where_that_is_right(case):
     assert lists(text2self(tiny.features(case["features"]))) == expected
 
 
+def test_text2self_keeps_four_targets_of_one_token_in_a_row_of_four():
+    examples = [{"inputs": [2 + n], "targets": [6 + n]} for n in range(4)]
+    assert lists(text2self(tiny.features(pack(examples, {"inputs": 5, "targets": 4})))) == {
+        "targets": [[2, 6, 3, 7, 4, 8, 5, 9, 0]],
+        "targets_segmentation": [[1, 1, 2, 2, 3, 3, 4, 4, 0]],
+        "targets_position": [[0, 1, 0, 1, 0, 1, 0, 1, 0]],
+    }
+
+
 SEQUENCES = st.lists(st.integers(0, 5), min_size=1, max_size=4)
 
 

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import meshlm as library
 from meshlm.config.assembly import Settings
 from meshlm.config.fitting import train
+from meshlm.data import Words
 from meshlm.training.folder import ModelFolder
 
 TINY = Path(__file__).parents[1] / "tiny.gin"
@@ -151,6 +153,47 @@ def test_a_finished_run_does_nothing_and_a_longer_one_goes_on(meshlm, model):
         == result["parameter_bytes_per_device"]
         == 4 * result["parameters"]
     )
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_stops_and_writes_nothing(meshlm, model):
+    for step in (30, 60):
+        shutil.rmtree(f"my modèle/checkpoints/{step}/weights")
+    before, config = contents("my modèle"), Path("my modèle/config.gin").read_text()
+    result = meshlm("train", model, train_steps=62)
+    assert result.status == 1 and "Every checkpoint" in result.err
+    assert contents("my modèle") == before
+    assert Path("my modèle/config.gin").read_text() == config
+
+
+def test_a_checkpoint_refuses_another_vocabulary_of_the_same_size(meshlm, model):
+    other = Words().build([line.replace("fox", "cat") for line in LINES])
+    assert other.size == ModelFolder("my modèle").vocabularies().targets.size
+    other.save("my modèle/vocabulary")
+    result = meshlm("predict", model, "--text=the")
+    assert result.status == 1 and "trained with another vocabulary" in result.err
+
+
+def test_the_devices_the_memory_and_what_the_data_loses_are_shown_before_training(
+    meshlm, tmp_path, monkeypatch
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("meshlm.config.fitting.starting_point", interrupt)
+    monkeypatch.chdir(tmp_path)
+    Path("run.gin").write_text(RUN + "Problem.source = @TsvFiles()\nWords.min_count = 2\n")
+    Path("pairs.tsv").write_text("a b c d\ta\n\nb c d\t{\n")
+    flags = ["--model_dir=model", "--gin_file=run.gin", "--gin_file=gin/layouts/fsdp.gin"]
+    files = dict.fromkeys(("train_file", "validation_file"), "pairs.tsv")
+    result = meshlm("train", *flags, **files, sequence_length=4, d_ff=2**20)
+    assert result.status == 130, result.err
+    assert "Mesh [batch=8] on 8 of 8 cpu devices" in result.err
+    # The two feed-forward matrices dwarf the rest: 2 * 16 * 2**20 floats over 8 devices, and twice for AdamW.
+    assert "Each device holds 16.8 MB of weights and 33.6 MB of optimizer state" in result.err
+    for split in ("train", "validation"):
+        assert f"{split}: skipped 1 blank lines" in result.err
+        assert f"{split}: 1 inputs are truncated, losing 1 tokens" in result.err
+        assert re.search(f"{split}: 1 of 4 tokens of the targets are not in the vocabulary.*'{{'", result.err)
 
 
 @pytest.mark.parametrize("change", ["edited", "deleted", "data"])

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshlm.data import Ids, Problem, prefetch, rows
+from meshlm.data.cache.tokens import CachedFeature
 from meshlm.data.randomness import Permutation, random_bits, random_key
 from meshlm.errors import UserError
 from tests.data.unpacking import ids, joined, unpack
@@ -55,6 +56,20 @@ def test_starting_mid_epoch_gives_the_same_batches(dataset, monkeypatch, kind):
     for start in (1, 23, len(whole) - 1):
         assert joined(data.training_batches(7, seed=1).epoch(2, start)) == joined(whole[start:])
     assert list(data.training_batches(7, seed=1).epoch(2, len(whole))) == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_starting_mid_epoch_reads_no_tokens_of_earlier_batches(dataset, monkeypatch, kind):
+    batches = dataset(SORTED, sequence_length=16, rows=kind).training_batches(7, seed=1)
+    tokens_read, read = [], CachedFeature.read
+
+    def counted(feature, starts, lengths):
+        tokens_read.append(lengths.sum())
+        return read(feature, starts, lengths)
+
+    monkeypatch.setattr(CachedFeature, "read", counted)
+    rest = list(batches.epoch(2, batches.count(2) - 3))
+    assert sum(tokens_read) == sum((batch["targets_segmentation"] > 0).sum() for batch in rest) > 0
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -153,11 +153,11 @@ def test_words_in_a_huge_line_stay_whole():
 
 @pytest.mark.parametrize("kind", ["foreign", "metaspace"])
 def test_unknown_characters_are_reported(made, write, kind):
-    problem = Problem(train_file=write("train", ["the { and ő", "a {"]))
+    problem = Problem(train_file=write("train", ["the { and ő", "a { < < {"]))
     data = problem.dataset("train", Vocabularies(made[kind], made[kind]))
     targets = data.report().features["targets"]
-    assert (targets.unknown_tokens, targets.commonest_unknown) == (3, {"{": 2, "ő": 1})
-    assert "'{', 'ő'" in data.warnings()[0]
+    assert (targets.unknown_tokens, targets.commonest_unknown) == (6, {"{": 3, "<": 2, "ő": 1})
+    assert "'{', '<', 'ő'" in data.warnings()[0]
 
 
 def test_a_model_with_unknown_zero_and_eos_two(dataset, folder):

@@ -120,6 +120,20 @@ def test_each_of_the_n_best_has_the_log_probability_of_the_full_pass_and_of_scor
             assert score == pytest.approx((each.log_probability, len(output)), abs=1e-3)
 
 
+def test_the_length_penalty_counts_new_tokens_and_not_the_prompt():
+    texts = [" ".join(map(str, row)) for row in np.random.default_rng(0).integers(2, 10, (16, 15))]
+    found = predictor("causal").stream(texts, beam_size=4, n_best=4, alpha=2.0)
+    finished = [[each for each in best if not each.capped] for best in found]
+
+    def ranked(prompt_length):
+        def score(each):
+            return each.log_probability / ((5 + prompt_length + len(new_ids(each))) / 6) ** 2
+
+        return [sorted(best, key=score, reverse=True) for best in finished]
+
+    assert finished == ranked(0) != ranked(15)
+
+
 def test_the_cache_grows_for_long_outputs_and_rounded_ids_are_never_produced(caplog):
     texts = ["4 5"] * 256
     found = [best[0] for best in predictor("causal").stream(texts, temperature=50.0, max_decode_length=36)]

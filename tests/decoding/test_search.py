@@ -38,9 +38,10 @@ def run_search(search, table, limits):
 
 @pytest.mark.parametrize("alpha", [0, 0.6, 1])
 def test_a_beam_wide_enough_equals_brute_force(alpha):
-    table = np.random.default_rng(0).normal(size=(12, 4, 4, 4)).astype("f") * 2
+    # It takes many rows to meet one in which a longer hypothesis overtakes those that have finished.
+    table = np.random.default_rng(0).normal(size=(200, 4, 4, 4)).astype("f") * 2
     table[..., 3] = MASKED_LOGIT
-    limits = [4] * 10 + [3, 2]
+    limits = [4] * 198 + [3, 2]
     found = run_search(BeamSearch(eos_id=EOS, max_steps=4, width=16, alpha=alpha, n_best=3), table, limits)
     for row, limit in enumerate(limits):
         log_probabilities = np.asarray(jax.nn.log_softmax(table[row]))

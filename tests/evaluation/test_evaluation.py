@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import sacrebleu
 
-from meshlm.data import Ids, Problem, TextFiles, TsvFiles
+from meshlm.data import Ids, Problem, TextFiles, TsvFiles, Words
+from meshlm.decoding import Decoding, Output, Predictor
 from meshlm.evaluation import Bleu, Chrf, Evaluator, ExactMatch, Rouge
+from meshlm.evaluation.evaluator import TextEvaluation
 from tests import tiny
 
 EXAMPLES = tiny.random_examples(13, ("inputs", "targets"), seed=1)
@@ -39,6 +41,23 @@ def test_every_example_counts_once_at_any_batch_size(tmp_path, paired):
         np.testing.assert_allclose(
             [each["log_probability"] for each in results.per_example()], expected, atol=1e-4
         )
+
+
+def test_metrics_use_the_raw_references_and_capped_outputs_are_counted(tmp_path, monkeypatch):
+    (tmp_path / "train").write_text("a\tb c\n")
+    # The vocabulary cannot write the first reference, and a row cannot hold the second.
+    (tmp_path / "validation").write_text("a\tb ő\na\tb c b c b\na\tb c\n", encoding="utf-8")
+    files = {f"{split}_file": str(tmp_path / split) for split in ("train", "validation")}
+    problem = Problem(source=TsvFiles(), vocabulary=Words(), sequence_length=4, **files)
+    vocabularies = problem.build_vocabularies()
+    model = tiny.language_model(vocabularies.targets.size, num_layers=1)
+    predictor = Predictor(model, tiny.one_device(), vocabularies, problem, Decoding())
+    outputs = [Output("b <unk>", 0.0, True), Output("b c b", 0.0, True), Output("b c", 0.0, False)]
+    monkeypatch.setattr(predictor, "stream", lambda texts: [[each] for each in outputs])
+    evaluation = TextEvaluation(predictor, list(problem.examples("validation")), [ExactMatch()])
+    results = evaluation(tiny.random_weights(model))
+    assert results.columns["references"] == [("b ő",), ("b c b c b",), ("b c",)]
+    assert results.metrics == {"exact_match": pytest.approx(1 / 3), "capped_outputs": 2}
 
 
 OUTPUTS = ["The cat sat on the mat.", "a dog runs fast "]

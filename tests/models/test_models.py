@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ import pytest
 from meshlm import layers
 from meshlm.data import pack
 from meshlm.errors import UserError
+from meshlm.layers.kernels.choice import KERNELS
 from meshlm.mesh import arange
 from meshlm.objectives import Likelihood, Step
 from tests import tiny
@@ -48,6 +51,18 @@ def test_an_example_has_the_same_logits_packed_or_alone(make, keys, start, lengt
     assert in_order(batch)
     packed, alone = tiny.logits_function(make(positions=positions))(batch)
     np.testing.assert_allclose(packed[start : start + length], alone[:length], atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_packing_is_invisible_on_every_kernel(kernel, monkeypatch):
+    monkeypatch.setitem(KERNELS, kernel, mock.Mock(wraps=KERNELS[kernel]))
+    model = tiny.language_model(num_layers=1, attention={"kernel": kernel, "num_heads": 1, "d_kv": 16})
+    both, second = (pack(examples, {"targets": 128}) for examples in (PAIRS, PAIRS[1:]))
+    assert both["targets"][0, :7].tolist() == [5, 6, 1, 7, 8, 9, 1]
+    batch = {key: np.concatenate([both[key], second[key]]) for key in both}
+    packed, alone = tiny.logits_function(model)(batch)
+    assert KERNELS[kernel].called
+    np.testing.assert_allclose(packed[3:7], alone[:4], atol=1e-5, rtol=0)
 
 
 def test_logits_depend_on_earlier_tokens_only():

@@ -1,16 +1,17 @@
 import itertools
 import json
+import logging
 
 import jax
 import numpy as np
 import optax
 import pytest
 
-from meshlm.data import Ids, Problem
+from meshlm.data import Bytes, Ids, Problem, SpanCorruption
 from meshlm.errors import UserError
 from meshlm.evaluation import Evaluator
 from meshlm.mesh import chips
-from meshlm.optimizers import SGD
+from meshlm.optimizers import SGD, AdamW
 from meshlm.training import (
     Callback,
     CancelBatch,
@@ -23,6 +24,7 @@ from meshlm.training import (
     Loop,
     Optimization,
     Timetable,
+    TrainState,
     TrainStep,
 )
 from meshlm.training.callbacks import Checkpoints, EarlyStopping, MetricsFile, ProgressBar, TensorBoard
@@ -62,7 +64,9 @@ def make_loop(tmp_path_factory):
     return make
 
 
-def test_mfu_is_logged_only_for_a_known_chip(make_loop, monkeypatch):
+def test_mfu_is_logged_only_for_a_known_chip(make_loop, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "meshlm")
+
     def logged():
         seen = []
         loop = make_loop(on(batch_end=lambda loop: seen.append(loop.metrics)), train_steps=1, log_period=1)
@@ -75,6 +79,7 @@ def test_mfu_is_logged_only_for_a_known_chip(make_loop, monkeypatch):
     # For each of 8 tokens: projections, half of the pairs, the feed-forward layer and the logits.
     flops = 6 * 8 * (4 * 16 * 32 + 4 * 32 + 2 * 16 * 32 + 16 * 32)
     assert metrics["mfu"] == pytest.approx(flops / 1e6 / metrics["step_seconds"])
+    assert all(part in caplog.text for part in ("2 for each multiply-add", "self-attention is halved"))
 
 
 def on(**handlers):
@@ -346,6 +351,38 @@ def test_a_crash_at_any_step_leaves_no_line_missing_or_doubled(make_loop, tmp_pa
         weights, lines = run(tmp_path / str(occurrence))
         tiny.assert_trees_close(weights, expected[0], tolerance=0)
         assert lines == expected[1]
+
+
+def test_ten_steps_equal_four_a_crash_and_six_and_validation_changes_nothing(tmp_path):
+    """With shuffling, packing, noise and dropout. The crash is inside an epoch, and another epoch follows."""
+    (tmp_path / "text").write_text("".join(f"{n}{'abcdef'[: 2 + n % 5]}\n" for n in range(24)))
+    problem = Problem(
+        vocabulary=Bytes(extra_ids=4),
+        noise=SpanCorruption(),
+        train_file=str(tmp_path / "text"),
+        sequence_length=16,
+    )
+    vocabularies, layout = problem.build_vocabularies(), tiny.one_device()
+    model = tiny.language_model(vocabularies.targets.size, num_layers=1, dropout=0.3)
+    step = TrainStep(model, layout, Optimization(optimizer=AdamW(), learning_rate=0.1), total_steps=10)
+
+    def run(*callbacks, restored=None, evaluator=None):
+        batches = problem.dataset("train", vocabularies).training_batches(2, 0)
+        assert 4 < batches.count(0) < 10
+        if restored:
+            state, progress = TrainState(**restored[0]), restored[1].progress
+        else:
+            state, progress = step.start_from(tiny.placed_weights(model, layout)), None
+        timetable = Timetable(train_steps=10, eval_period=3)
+        return Loop(step, state, batches, timetable, evaluator=evaluator, progress=progress).fit(callbacks)
+
+    expected, store = run(), CheckpointStore(tmp_path / "checkpoints")
+    evaluator = Evaluator(model, layout, problem.dataset("train", vocabularies), 16)
+    with pytest.raises(KeyboardInterrupt):
+        run(Checkpoints(store, period=4), raising("batch_end", KeyboardInterrupt, 4))
+    restored = store.restore_latest(step.abstract_state._asdict())
+    assert restored[1].progress.step == 4
+    tiny.assert_trees_close(run(restored=restored, evaluator=evaluator), expected, tolerance=0)
 
 
 def test_the_progress_bar_is_live_on_a_terminal_and_plain_lines_elsewhere(make_loop, capsys, monkeypatch):
