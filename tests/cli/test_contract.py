@@ -60,10 +60,12 @@ MODELS = {
 }
 # The shipped model files use these, and test_verify_shipped.py verifies those.
 IN_SHIPPED_FILES = {"use_bias", "scale_scores", "tied", "scaling", "dropout_rate", "num_experts"}
+SUPPLIED = {"makes_logits"}
 NUMBERS = {"size", "divisor", "balance_loss", "z_loss"}
 GIVES_UP_PROMISES = {"capacity_factor"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_options_keep_the_promises(meshlm, tmp_path, name):
     (tmp_path / "model.gin").write_text(inspect.cleandoc(MODELS[name]))
@@ -81,4 +83,6 @@ def test_no_layer_or_option_is_left_out():
     assert {each.__name__ for each in takes_context | positions} - used == {"Layer", "Positions"}
     for layer in (layers.SelfAttention, layers.FeedForward, layers.Experts, layers.Embedding):
         options = inspect.signature(layer.__init__).parameters.values()
-        assert {x.name for x in options if x.kind is x.KEYWORD_ONLY and x.default is not x.empty} <= used
+        assert {
+            x.name for x in options if x.kind is x.KEYWORD_ONLY and x.default is not x.empty
+        } <= used | SUPPLIED

@@ -44,6 +44,7 @@ def test_every_row_of_the_benchmark_is_full(meshlm, corpora):
     assert report["train"]["rows"] == -(-929_589 // 256)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["@Bitransformer", "@Unitransformer"])
 def test_translation_is_learned_and_scored_on_a_mesh(meshlm, tmp_path, model):
     generator, words = random.Random(0), {"one": "eins", "two": "zwei", "three": "drei", "four": "vier"}
@@ -85,6 +86,7 @@ def test_translation_is_learned_and_scored_on_a_mesh(meshlm, tmp_path, model):
     assert result["bleu"] > 70 and "nrefs:1" in result["bleu_signature"]
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_is_fine_tuned_on_another_task(meshlm, tmp_path):
     (tmp_path / "text.txt").write_text("".join(f"line {n} has a few plain words in it\n" for n in range(100)))
     (tmp_path / "pairs.tsv").write_text("".join(f"line {n}\tplain words\n" for n in range(40)))

@@ -70,6 +70,7 @@ def statuses(result):
     return [run["status"] for run in json.loads(result.out)["runs"]]
 
 
+@pytest.mark.slow
 def test_real_runs_go_on_past_a_crash_resume_share_caches_and_compare(meshlm, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

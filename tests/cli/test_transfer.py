@@ -102,6 +102,7 @@ def test_training_reaches_the_right_rewrites_and_they_can_be_used(meshlm, traine
     assert changed.status == 1 and "training/Decoding.temperature" in changed.err
 
 
+@pytest.mark.slow
 def test_scorers_are_trained_once_and_judge_any_system(meshlm, data, tmp_path):
     scorers = f"--gin.scorer_dir={tmp_path / 'scorers'}"
     assert "no finished scorers" in meshlm("train", f"--model_dir={tmp_path / 'm'}", *RUN, *data, scorers).err
@@ -131,6 +132,7 @@ def test_scorers_are_trained_once_and_judge_any_system(meshlm, data, tmp_path):
     assert scores["geomean_bleu"] == pytest.approx((75 * scores["bleu"]) ** 0.5)
 
 
+@pytest.mark.slow
 def test_a_run_from_a_checkpoint_resumes_bit_for_bit(meshlm, data, tmp_path):
     plain = ["--gin.Attributes.embedding=False", "--gin.Attributes.control_codes='{attribute}'"]
     assert (

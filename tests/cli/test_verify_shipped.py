@@ -18,6 +18,7 @@ def distinct_model_files():
     return list(files.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", distinct_model_files())
 def test_every_shipped_model_file_passes(meshlm, name):
     finished = meshlm("verify", f"--gin_file=gin/models/{name}")

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 KILLS = int(os.environ.get("MESHLM_KILLS", 3))
 MACROS = {"train_steps": 12, "log_period": 1, "eval_period": 5, "checkpoint_period": 2, "keep_checkpoints": 1}

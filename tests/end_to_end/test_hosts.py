@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 TINY = f"--gin_file={Path(__file__).parents[1] / 'tiny.gin'}"
 MACROS = {"Problem.vocabulary": "@Words()", "Problem.holdout": 0.05, "dropout_rate": 0.1, "log_period": 1}
 MACROS |= {"FeedForward.activation": "silu", "Optimization.schedule": 1, "train_steps": 6}

@@ -14,8 +14,7 @@ from meshlm.features import Visibility
 from meshlm.layers.kernels import choice
 from meshlm.layers.kernels.blockwise import _in_blocks, _Queries, visited_blocks
 from meshlm.layers.kernels.operands import Options, Side
-from meshlm.mesh import Layout, arange, make_layout, named
-from meshlm.mesh import layout as layouts
+from meshlm.mesh import Layout, active, arange, make_layout, named
 from meshlm.optimizers import SGD
 from meshlm.training import Optimization, TrainStep
 from tests import tiny
@@ -179,7 +178,7 @@ def lowered_for(platform, monkeypatch, *arguments, layout=None, **options):
     monkeypatch.setattr(Layout, "platform", platform)
     function, given = traced("auto", *arguments, **options)
     with (layout or tiny.one_device()).active():
-        assert layouts.platform() == platform
+        assert active.platform() == platform
         return function.trace(*given).lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text()
 
 

@@ -18,8 +18,8 @@ SCHEDULES = {
     "linear_decay_learning_rate": lambda initial_lr=0.1, offset=0: optimizers.Product(
         [initial_lr, optimizers.LinearDecay(1)], offset=offset
     ),
-    "slanted_triangular": lambda max_learning_rate=0.01, **rest: optimizers.SlantedTriangular(
-        maximum=max_learning_rate, **rest
+    "slanted_triangular": lambda max_learning_rate=0.01, start_step=0, **rest: optimizers.SlantedTriangular(
+        maximum=max_learning_rate, delay=start_step, **rest
     ),
     "product_learning_rate": lambda factors, offset=0: optimizers.Product(
         [schedule(each) for each in factors], offset=offset

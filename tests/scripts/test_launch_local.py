@@ -19,6 +19,7 @@ def run(machine, *words):
     return machine.finish(start(machine, *words))
 
 
+@pytest.mark.slow
 def test_two_real_processes_train(tmp_path):
     text = tmp_path / "it's $my text.txt"
     text.write_text("".join(f"line {n} has{' more' * (n % 7)} words\n" for n in range(90)))
