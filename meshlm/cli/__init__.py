@@ -31,9 +31,20 @@ _COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        import importlib.metadata  # Here, since it would slow every command's start.
+
+        print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("meshlm", "jax", "flax")))
+        parser.exit()
+
+
 def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """The whole parser, and each command's."""
     parser = argparse.ArgumentParser(prog="meshlm", description="Transformer research on a device mesh.")
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, help="show the versions of meshlm, JAX and Flax"
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module_name in _COMMANDS.items():
         module = importlib.import_module(f"meshlm.cli.{module_name}")

@@ -35,6 +35,8 @@ def set_up(arguments: argparse.Namespace) -> Iterator[None]:
         _cache_compilations()
         if not cluster.prints_results():
             logging.getLogger("meshlm").setLevel(logging.ERROR)
+        if not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         # A user's module may start TensorFlow, which would take all of a GPU's memory.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         for name in arguments.module_import:

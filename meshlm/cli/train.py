@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import logging
 import os
 
 from meshlm.cli import cluster, flags
@@ -23,14 +24,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Result:
     from meshlm.config.fitting import train
     from meshlm.evaluation.evaluator import describe_metrics
+    from meshlm.training import CheckpointStore
 
     folder = flags.model_folder(arguments)
-    summary = train(
-        folder,
-        flags.settings(arguments),
-        allow_config_change=arguments.allow_config_change,
-        dump_graph=arguments.dump_graph,
-    )
+    try:
+        summary = train(
+            folder,
+            flags.settings(arguments),
+            allow_config_change=arguments.allow_config_change,
+            dump_graph=arguments.dump_graph,
+        )
+    except KeyboardInterrupt:
+        steps = CheckpointStore(folder.path / "checkpoints").steps()
+        start = f"goes on from step {steps[-1]:,}" if steps else "starts anew, as no step has been saved"
+        logging.getLogger(__name__).info("The same command %s.", start)
+        raise
     text = f"Step {summary.final_step} is saved in {folder.path}."
     if summary.preempted:
         text += " SIGTERM stopped the run, and the same command resumes it."

@@ -161,7 +161,8 @@ class Predictor:
         known = self.vocabularies.attributes
         if bool(known) != (names is not None):
             raise UserError(
-                f"This model rewrites text to an attribute. Give a target_attribute: {' or '.join(known)}."
+                "This model rewrites text to an attribute. Give --target_attribute, or target_attribute in "
+                f"Python: {' or '.join(known)}."
                 if known
                 else "This model was not trained on labelled sentences. Remove target_attribute."
             )

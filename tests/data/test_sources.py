@@ -66,7 +66,7 @@ def test_random_lines_come_back(write):
     [
         (TsvFiles(), "a\tb\n" * 6 + "a,b\n", "line 7: no tab.*CSV"),
         (TsvFiles(), "a\tb\t\t\na\tb\tc\n", "line 2: 3 columns"),
-        (TsvFiles(), "Input\tTarget\na\tb\n", "line 1: .*TsvFiles.header = True"),
+        (TsvFiles(), "Input\tTarget\na\tb\n", "line 1: .*TsvFiles.header=True"),
         (TsvFiles(header=True), "My\tdata\ninput\ttarget\n", "line 2: .*Make it the first row"),
         (TsvFiles(header=True), "target\tinput\na\tb\n", "line 1: .*has the target first"),
         (TextFiles(), b"fine\n" * 5000 + b"caf\xe9\n", "line 5001: byte 0xe9 is not UTF-8"),

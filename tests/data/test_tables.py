@@ -133,3 +133,15 @@ def test_random_tables_come_back_however_they_are_saved(write, kind):
         found = list((JsonLinesFiles() if kind == "jsonl" else TsvFiles(header=header)).read(path))
         assert list(filter(None, found)) == [Example(inputs, (target,)) for inputs, target in rows]
         assert found.count(None) == len(blanks)
+
+
+@pytest.mark.parametrize(
+    ("first", "warned"), [("English\tGerman", False), ("A dog runs.\tEin Hund rennt.", True)]
+)
+def test_a_skipped_row_that_may_be_an_example_is_shown(write, caplog, first, warned):
+    assert len(cells(TsvFiles(header=True), write("a.tsv", f"{first}\n{SENTENCES}"))) == 3
+    assert (
+        ("line 1: ['A dog runs.', 'Ein Hund rennt.'] is skipped" in caplog.text)
+        == warned
+        == bool(caplog.text)
+    )

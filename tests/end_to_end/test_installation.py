@@ -20,7 +20,7 @@ def test_the_package_list_is_the_tree():
     assert set(setup["options"]["packages"].split()) == found | {"meshlm.gin"}
 
 
-def test_the_lock_pins_every_dependency_at_its_lower_bound():
+def test_every_dependency_has_both_bounds_and_is_locked_at_the_lower():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     locked = dict(re.findall(r"^([\w.-]+)==(\S+)", (ROOT / "requirements.lock").read_text(), re.MULTILINE))
@@ -28,6 +28,7 @@ def test_the_lock_pins_every_dependency_at_its_lower_bound():
         assert [x.version for x in each.specifier if x.operator == ">="] == [
             locked[canonicalize_name(each.name)]
         ]
+        assert any(x.operator in ("<", "<=") for x in each.specifier), each
     extras = setup["options.extras_require"]
     assert {canonicalize_name(Requirement(x).name) for x in (extras["dev"] + extras["peers"]).split()} <= set(
         locked

@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import jax
+
 ROOT = Path(__file__).parents[2]
 MESHLM = [sys.executable, "-m", "meshlm"]
 
@@ -73,3 +75,8 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     assert sorted(os.listdir(tmp_path / "killed/checkpoints")) == sorted(
         os.listdir(tmp_path / "whole/checkpoints")
     )
+
+
+def test_the_version_is_the_installed_ones():
+    output = subprocess.run([*MESHLM, "--version"], capture_output=True, text=True, check=True).stdout
+    assert output.startswith("meshlm ") and f"jax {jax.__version__}," in output

@@ -61,7 +61,9 @@ class _Run:
 
     def _misspelt(self, statement: Statement) -> str | None:
         if statement.is_macro and statement.key not in self._macros:
-            advice = self._same_parameter(statement.name) or suggestion(statement.key, self._macros)
+            longer = sorted(name for name in self._macros if name.endswith(f"_{statement.key}"))
+            advice = f" Did you mean {' or '.join(map(repr, longer))}?" if longer else ""
+            advice = advice or self._same_parameter(statement.name) or suggestion(statement.key, self._macros)
             return f"nothing refers to %{statement.key}.{advice}"
         if statement.scope not in self._scopes:
             known = sorted(self._scopes - {""})

@@ -171,13 +171,19 @@ def _check_start(path: str, start: Sequence[Row], columns: Columns, header: bool
                 f"{place}: the header {shown} has the {columns.second} first, but columns are read by "
                 f"position. Put the {columns.first} first."
             )
+        if not columns.is_header(*_bare(row)):
+            warn_once(
+                f"{place}: {shown} is skipped as a header. {option} = True holds for the files of every "
+                "split, so if this is an example, add a header above it."
+            )
         return
     # Titles can come before a header, so look a little beyond the first row until one is found.
     found = header and columns.is_header(*_bare(start[0]))
     if len(start) <= 5 and not found and columns.is_header(*_bare(row)):
+        fix = "If it is one, pass" if len(start) == 1 else "Make it the first row and pass"
         raise UserError(
-            f"{place}: {shown} looks like a header. Make it the first row and set {option} = True, or set "
-            f"{option} = False if it is an example."
+            f"{place}: {shown} looks like a header. {fix} --gin.{option}=True, and give every file one. "
+            f"If it is an example, pass --gin.{option}=False."
         )
 
 

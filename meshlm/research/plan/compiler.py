@@ -89,7 +89,7 @@ def tpu_devices(topology: Topology) -> list[Any]:
     """Devices that can be compiled for, and cannot run anything."""
     if importlib.util.find_spec("libtpu") is None:
         raise UserError(
-            "Compiling for a TPU needs libtpu, which is for Linux on x86-64. Run `pip install -e '.[tpu]'` "
+            "Compiling for a TPU needs libtpu, which is for Linux on x86-64. Run `pip install '.[tpu]'` "
             "in meshlm's folder, or drop --compile."
         )
     # Left to itself, libtpu asks a cloud metadata server which machine this is. Nothing compiled depends

@@ -55,7 +55,7 @@ class ProgressBar(Reporter):
             line += (
                 f"  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
                 f"  {1000 * metrics['step_seconds']:.0f} ms/step"
-                f" (data {1000 * metrics['data_wait_seconds']:.0f})"
+                f" ({1000 * metrics['data_wait_seconds']:.0f} for data)"
             )
         if "mfu" in metrics:
             line += f"  MFU {metrics['mfu']:.1%}"
