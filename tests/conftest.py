@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.metadata
 import json
 import logging
 import os
@@ -15,8 +16,11 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 # Tests spend their time compiling tiny programs, which run fast enough unoptimized.
 os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    "--xla_cpu_parallel_codegen_split_count=1"
 )
+# The older code generator saves another third. A later XLA lacks it, and aborts on a flag that it lacks.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.hookimpl(tryfirst=True)
