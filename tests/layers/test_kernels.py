@@ -11,7 +11,7 @@ import pytest
 
 from meshlm import layers
 from meshlm.features import Visibility
-from meshlm.layers.kernels import choice
+from meshlm.layers.kernels import choice, pallas
 from meshlm.layers.kernels.blockwise import _in_blocks, _Queries, visited_blocks
 from meshlm.layers.kernels.operands import Options, Side
 from meshlm.mesh import Layout, active, arange, make_layout, named
@@ -20,6 +20,7 @@ from meshlm.training import Optimization, TrainStep
 from tests import tiny
 
 D_MODEL = 8
+WITH_FLASH = pytest.mark.skipif(not pallas.has_flash(), reason="needs a JAX that ships flash attention")
 
 
 def by_token(array):
@@ -100,7 +101,7 @@ def messages(caplog, monkeypatch):
         ("blockwise", 22, "full", {"layer": layers.CrossAttention, "dropout_rate": 0.3}),
         ("splash", 256, "causal", {"score_cap": 2.0, "num_memory_heads": 1}),
         ("splash", 256, "prefix", {"window": 40}),
-        ("flash", 256, "prefix", {}),
+        pytest.param("flash", 256, "prefix", {}, marks=WITH_FLASH),
     ],
 )
 def test_a_kernel_gives_the_outputs_and_gradients_of_plain_attention(kernel, length, mask, options, messages):
@@ -109,7 +110,9 @@ def test_a_kernel_gives_the_outputs_and_gradients_of_plain_attention(kernel, len
     assert ["interprets" in message for message in messages()] == [True] * (kernel != "blockwise")
 
 
-@pytest.mark.parametrize(("kernel", "length"), [("blockwise", 22), ("splash", 128), ("flash", 128)])
+@pytest.mark.parametrize(
+    ("kernel", "length"), [("blockwise", 22), ("splash", 128), pytest.param("flash", 128, marks=WITH_FLASH)]
+)
 def test_in_bfloat16_a_kernel_is_about_as_exact_as_plain_attention(kernel, length):
     def error(kernel):
         found = results(kernel, length, dtype="bfloat16", block_size=4 if length < 128 else 128)
@@ -182,7 +185,9 @@ def lowered_for(platform, monkeypatch, *arguments, layout=None, **options):
         return function.trace(*given).lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text()
 
 
-@pytest.mark.parametrize(("platform", "call"), [("tpu", "tpu_custom_call"), ("gpu", "triton")])
+@pytest.mark.parametrize(
+    ("platform", "call"), [("tpu", "tpu_custom_call"), pytest.param("gpu", "triton", marks=WITH_FLASH)]
+)
 def test_each_accelerator_gets_its_own_kernel(platform, call, monkeypatch, messages):
     layout = make_layout("batch:2,model:2")
     assert call in lowered_for(platform, monkeypatch, 256, "prefix", layout=layout)
@@ -201,6 +206,12 @@ def test_a_gpu_that_triton_refuses_gets_another_kernel(monkeypatch, messages):
     monkeypatch.setattr(choice, "_compute_capability", lambda: "7.5")
     assert "triton" not in lowered_for("gpu", monkeypatch, 256)
     assert "cannot take a GPU older than Ampere" in messages()[0]
+
+
+def test_a_jax_without_flash_attention_gets_another_kernel(monkeypatch, messages):
+    monkeypatch.setattr(pallas, "has_flash", lambda: False)
+    assert "triton" not in lowered_for("gpu", monkeypatch, 256)
+    assert "which lacks it" in messages()[0]
 
 
 @pytest.mark.parametrize(

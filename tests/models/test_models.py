@@ -7,6 +7,7 @@ import pytest
 from meshlm import layers
 from meshlm.data import pack
 from meshlm.errors import UserError
+from meshlm.layers.kernels import pallas
 from meshlm.layers.kernels.choice import KERNELS
 from meshlm.mesh import arange
 from meshlm.objectives import Likelihood, Step
@@ -55,6 +56,8 @@ def test_an_example_has_the_same_logits_packed_or_alone(make, keys, start, lengt
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_packing_is_invisible_on_every_kernel(kernel, monkeypatch):
+    if kernel == "flash" and not pallas.has_flash():
+        pytest.skip("needs a JAX that ships flash attention")
     monkeypatch.setitem(KERNELS, kernel, mock.Mock(wraps=KERNELS[kernel]))
     model = tiny.language_model(num_layers=1, attention={"kernel": kernel, "num_heads": 1, "d_kv": 16})
     both, second = (pack(examples, {"targets": 128}) for examples in (PAIRS, PAIRS[1:]))

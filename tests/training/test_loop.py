@@ -394,4 +394,6 @@ def test_the_progress_bar_is_live_on_a_terminal_and_plain_lines_elsewhere(make_l
         shown = capsys.readouterr()
         assert not shown.out
         assert ("\x1b[" in shown.err) == terminal
-        assert all(part in shown.err for part in ("loss", "tokens/s", "left", "ms/step (data", "validation"))
+        assert all(
+            part in shown.err for part in ("loss", "tokens/s", "left", "ms/step", "for data)", "validation")
+        )

@@ -66,6 +66,7 @@ def _obstacle(kernel: str, operands: Operands, options: Options) -> str | None:
             "a score_cap": options.score_cap is not None,
             "values of another size than keys": value["d_kv"] != key["d_kv"],
             "a d_kv other than 16, 32, 64 or 128": key["d_kv"] not in (16, 32, 64, 128),
+            f"JAX {jax.__version__}, which lacks it (0.10 has it)": not pallas.has_flash(),
         }
     return next((obstacle for obstacle, present in found.items() if present), None)
 

@@ -4,6 +4,7 @@ On any other device they are interpreted, which is slow and gives the same resul
 """
 
 import dataclasses
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,11 @@ def splash(operands: Operands, options: Options) -> NamedTensor:
         return named(jax.vmap(kernel)(*arrays, library.SegmentIds(groups, groups)), *names)
 
     return _with_open_inputs(attend, operands, options)
+
+
+def has_flash() -> bool:
+    """JAX 0.12 no longer ships it."""
+    return importlib.util.find_spec("jax.experimental.pallas.ops.gpu.attention") is not None
 
 
 def flash(operands: Operands, options: Options) -> NamedTensor:
