@@ -141,15 +141,27 @@ def test_the_search_gives_the_fastest_that_fits_as_gin(plan, tmp_path):
     assert {key: best[key] for key in found[0]} == found[0]
 
 
-@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("gin/runs/pod_*.gin"))])
-def test_pod_files_are_estimated_near_the_compilers_peak_as_the_docs_record(plan, name):
+POD_FILES = [path.stem for path in sorted(ROOT.glob("gin/runs/pod_*.gin"))]
+# A device's memory by JAX 0.10.2 and libtpu 0.0.42.1, for a step with plain attention, whole logits and unfused
+# projections. The first two are the compiler's peak, and the last is all that it allocates.
+COMPILERS_BYTES = {"pod_t5_xxl": 4.11e9, "pod_lm_7b": 8.28e9, "pod_cae_t5_large": 9.59e9}
+
+
+@pytest.mark.parametrize("name", POD_FILES)
+def test_pod_files_fit_with_the_estimate_that_the_docs_give(plan, name):
     row = re.search(rf"`{name}.gin` \|.*?([\d.]+) GB \| ([\d.]+) GB", (ROOT / "docs/planning.md").read_text())
-    assert plan(f"--gin_file=gin/runs/{name}.gin")["fits"]
+    result = plan(f"--gin_file=gin/runs/{name}.gin")
+    assert result["fits"]
+    assert "taken to have 32," in result["assumptions"][0]
+    assert result["peak_bytes_per_device"] == pytest.approx(float(row[1]) * 1e9, rel=0.01)
+    assert result["memory_bytes_per_device"] == pytest.approx(float(row[2]) * 1e9, rel=0.01)
+
+
+@pytest.mark.parametrize("name", POD_FILES)
+def test_pod_files_are_estimated_near_the_tpu_compilers_figure(plan, name):
     as_compiled = ["--gin.SelfAttention.kernel=plain", "--gin.Embedding.tokens_at_once=100000000"]
     result = plan(f"--gin_file=gin/runs/{name}.gin", *as_compiled)
-    assert "taken to have 32," in result["assumptions"][0]
-    assert result["peak_bytes_per_device"] == pytest.approx(float(row[1]) * 1e9, rel=0.05)
-    assert result["peak_bytes_per_device"] == pytest.approx(float(row[2]) * 1e9, rel=0.25)
+    assert result["peak_bytes_per_device"] == pytest.approx(COMPILERS_BYTES[name], rel=0.25)
 
 
 @pytest.mark.parametrize(
