@@ -6,6 +6,7 @@ Needs the `peers` extra, and in --runs_dir the folders that the commands beside 
 
 import argparse
 import itertools
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,9 @@ def main() -> None:
 
     systems = {"Copying the input": sources}
     for name, folder in RUNS.items():
+        if not (runs / folder).exists():
+            print(f"{name} is left out, since there is no {runs / folder}.", file=sys.stderr)
+            continue
         systems[name] = meshlm.load(runs / folder).predict(sources, target_attribute=wanted)
     systems |= {name: both(f"published-outputs/{stem}") for name, stem in PUBLISHED.items()}
 
