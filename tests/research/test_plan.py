@@ -142,8 +142,8 @@ def test_the_search_gives_the_fastest_that_fits_as_gin(plan, tmp_path):
 
 
 POD_FILES = [path.stem for path in sorted(ROOT.glob("gin/runs/pod_*.gin"))]
-# A device's memory by JAX 0.10.2 and libtpu 0.0.42.1, for a step with plain attention, whole logits and unfused
-# projections. The first two are the compiler's peak, and the last is all that it allocates.
+# A device's memory by JAX 0.10.2 and libtpu 0.0.42.1, for a step with plain attention, whole logits and
+# unfused projections. The first two are the compiler's peak, and the last is all that it allocates.
 COMPILERS_BYTES = {"pod_t5_xxl": 4.11e9, "pod_lm_7b": 8.28e9, "pod_cae_t5_large": 9.59e9}
 
 
