@@ -65,7 +65,11 @@ def test_only_a_preemption_is_retried(machine, plan, status, attempts):
 @pytest.mark.parametrize(("number", "status"), [("SIGTERM", 75), ("SIGHUP", 75), ("SIGINT", 130)])
 def test_a_signal_reaches_every_process_and_is_not_retried(machine, number, status):
     machine.plan(["wait", "wait"])
-    launcher = start(machine, "--retries=1", "train")
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
+    try:
+        launcher = start(machine, "--retries=1", "train")
+    finally:
+        signal.signal(signal.SIGHUP, before)
     machine.wait_for_workers(2)
     launcher.send_signal(signal.Signals[number])
     result = machine.finish(launcher)
