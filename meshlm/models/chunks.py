@@ -57,7 +57,7 @@ def sum_over_tokens(
 
 @dataclasses.dataclass(frozen=True)
 class _Chunks:
-    """In a chunk, `batch` and `length` have one entry for each device, whose tokens run along `own`."""
+    """A chunk has one entry of `shares` for each device, whose tokens run along `own`."""
 
     rows: int
     length: int
@@ -74,6 +74,11 @@ class _Chunks:
         count = next((each for each in range(fewest, 2 * fewest) if tokens % each == 0), fewest)
         return cls(rows, length, replicas, parts, count, -tokens % count)
 
+    @property
+    def shares(self) -> Shape:
+        """XLA on a CPU is fastest with one dimension of size 1 here. A second costs distillation 40%."""
+        return Shape(batch=self.replicas, length=self.parts) if self.parts > 1 else Shape(batch=self.replicas)
+
     def split(self, x: NamedTensor) -> NamedTensor:
         if "length" not in x.names:
             return x
@@ -83,11 +88,12 @@ class _Chunks:
         array = array.swapaxes(1, 2).reshape(*devices, -1, *rest.sizes)
         array = jnp.pad(array, [(0, 0), (0, 0), (0, self.padding), *[(0, 0)] * len(rest)])
         array = jnp.moveaxis(array.reshape(*devices, self.count, -1, *rest.sizes), 2, 0)
-        return constrain(NamedTensor(array, ("chunk", "batch", "length", "own", *rest)))
+        array = array.reshape(self.count, *self.shares.sizes, -1, *rest.sizes)
+        return constrain(NamedTensor(array, ("chunk", *self.shares, "own", *rest)))
 
     def join(self, x: NamedTensor) -> NamedTensor:
         devices = (self.replicas, self.parts)
-        array = x.transpose("batch", "length", "chunk", "own").array.reshape(*devices, -1)
+        array = x.transpose(*self.shares, "chunk", "own").array.reshape(*devices, -1)
         array = array[..., : array.shape[-1] - self.padding].reshape(*devices, -1, self.length // self.parts)
         return constrain(NamedTensor(array.swapaxes(1, 2).reshape(self.rows, -1), ("batch", "length")))
 
