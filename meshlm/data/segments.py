@@ -56,7 +56,10 @@ class TextSegments:
         return documents, starts, np.minimum(remaining, self._limit)
 
     def sizes(self, indices: np.ndarray, noise_key: NoiseKey) -> dict[str, np.ndarray]:
-        return {"targets": self.locate(indices)[2]}
+        # In shuffled order, a search of millions of long documents misses the processor's cache throughout.
+        order, lengths = np.argsort(indices), np.empty(len(indices), np.int64)
+        lengths[order] = self.locate(indices[order])[2]
+        return {"targets": lengths}
 
     def read(self, indices: np.ndarray, noise_key: NoiseKey) -> Contents:
         documents, starts, lengths = self.locate(indices)
@@ -109,7 +112,7 @@ class NoisedSegments:
         self.count, self.split_examples = self._texts.count, self._texts.split_examples
 
     def sizes(self, indices: np.ndarray, noise_key: NoiseKey) -> dict[str, np.ndarray]:
-        lengths = self._texts.locate(indices)[2]
+        lengths = self._texts.sizes(indices, noise_key)["targets"]
         inputs, targets = self._noise.sizes(lengths, random_bits(noise_key, indices), self._room)
         return {"inputs": len(self._prefix) + inputs + 1, "targets": targets + 1}
 
