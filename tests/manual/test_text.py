@@ -23,7 +23,7 @@ def test_links_and_paths_exist(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = PAGES[page].parent / name if name else PAGES[page]
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
-    for name in re.findall(r"(?<![\w/.~-])(?:gin|scripts|tests|meshlm|docs)/[\w/*.]*[\w*]", text):
+    for name in re.findall(r"(?<![\w/.~-])(?:benchmarks|gin|scripts|tests|meshlm|docs)/[\w/*.]*[\w*]", text):
         assert any(ROOT.glob(name.replace("SIZE", "*"))), name
 
 
@@ -50,7 +50,8 @@ def test_flags_exist():
     known = {
         flag for parser in make_parsers()[1].values() for x in parser._actions for flag in x.option_strings
     }
-    scripts = "".join(path.read_text() for path in (ROOT / "scripts").iterdir() if path.is_file())
+    paths = [*(ROOT / "scripts").iterdir(), *ROOT.glob("benchmarks/**/*.py")]
+    scripts = "".join(path.read_text() for path in paths if path.is_file())
     for page, path in PAGES.items():
         for flag in re.findall(r"`(--\w+)(?![\w.])", path.read_text()):
             assert flag in known or flag in scripts, f"{flag} in {page}"

@@ -1,0 +1,1 @@
+"""Runs contenders as processes, in turn, and reports their figures."""

@@ -1,0 +1,1 @@
+from tests.pretrained.conftest import offered, transformers  # noqa: F401
