@@ -7,6 +7,7 @@ from meshlm.config.run import Run
 from meshlm.data import Dataset
 from meshlm.errors import UserError
 from meshlm.mesh import hosts
+from meshlm.mesh.active import backend
 from meshlm.training.folder import ModelFolder
 
 
@@ -15,6 +16,8 @@ def check_settings_agree(run: Run, folder: ModelFolder, **flags: object) -> None
     if jax.process_count() == 1:
         return
     facts: dict[str, object] = {"JAX's version": jax.__version__, **assembly.resolved(run.config)}
+    with run.layout.active():
+        facts["whether it has native kernels"] = backend().native
     facts |= {f"--{name}": value for name, value in flags.items()}
     facts |= {"--model_dir": folder.path, "whether it has checkpoints": folder.has_checkpoints()}
     hosts.require_agreement(facts, "Start each with the same flags and files, and a folder that all can see.")

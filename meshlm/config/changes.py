@@ -17,7 +17,7 @@ _logger = logging.getLogger(__name__)
 _MAY_CHANGE = re.compile(
     r"(?!training/)(.*/)?((Timetable|Checkpoints|Decoding|Evaluation|EarlyStopping|Bleu|Chrf|Rouge|Scorers"
     r"|RewriteMonitor|Profiler)\.(?!best_metric|maximize).*"
-    r"|Experiment\.(topology|mesh_shape|layout_rules|parameter_layout_rules|callbacks|reporters)"
+    r"|Experiment\.(topology|cpu_kernels|mesh_shape|layout_rules|parameter_layout_rules|callbacks|reporters)"
     r"|Optimization\.(num_microbatches|tokens_per_microbatch_per_replica|log_norms)|Teacher\..*"
     r"|(Tfds|SeqioTask)\.(validation|test)_split"
     r"|(Self|Cross)Attention\.(kernel|block_size)|Embedding\.tokens_at_once"

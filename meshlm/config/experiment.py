@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from etils import epath
 
@@ -54,6 +55,8 @@ class Experiment:
         callbacks: further callbacks, which come before those.
         lora: adapters to train in place of the model's weights.
         topology: the TPU slice that the run is meant for, such as "v5e:16x16". `meshlm plan` uses it.
+        cpu_kernels: on a CPU, "native" kernels, which need a C++ compiler, or those of "xla". "auto" takes
+            the native ones if they can be built. Results differ only by rounding.
     """
 
     problem: data.Problem
@@ -73,6 +76,7 @@ class Experiment:
     callbacks: Sequence[training.Callback] = ()
     lora: training.LoRA | None = None
     topology: str | None = None
+    cpu_kernels: Literal["auto", "native", "xla"] = "auto"
 
     def __post_init__(self) -> None:
         require_positive(batch_size=self.batch_size)

@@ -22,6 +22,7 @@ from meshlm.data.problem.vocabularies import with_attributes
 from meshlm.data.vocabularies.vocabulary import IdVocabulary
 from meshlm.decoding import Predictor
 from meshlm.errors import UserError
+from meshlm.kernels.choice import backend_for
 from meshlm.layers import Weights, weights_of
 from meshlm.mesh import Layout, Shape, make_layout, named
 from meshlm.models import Model
@@ -81,17 +82,22 @@ class Run:
     def layout(self) -> Layout:
         experiment = self.experiment
         layout = make_layout(
-            experiment.mesh_shape, experiment.layout_rules, experiment.parameter_layout_rules
+            experiment.mesh_shape,
+            experiment.layout_rules,
+            experiment.parameter_layout_rules,
+            cpu_kernels=experiment.cpu_kernels,
         )
         devices = jax.devices()
+        native = backend_for(devices[0].platform, layout.cpu_kernels).native
         _logger.info(
-            "Mesh %s on %d of %d %s devices, with the rules %r%s.",
+            "Mesh %s on %d of %d %s devices, with the rules %r%s.%s",
             layout.mesh_shape,
             layout.mesh.size,
             len(devices),
             devices[0].device_kind,
             experiment.layout_rules,
             f" and, for weights, {experiment.parameter_layout_rules!r}" if layout.parameter_rules else "",
+            " The kernels are native." if native else "",
         )
         return layout
 
@@ -196,7 +202,7 @@ class Run:
             self.config.check_used()
         except UserError:
             # A researcher's function may be called only while the step is traced, which takes a moment.
-            self._trace(model, make_layout("batch:1", ""))
+            self._trace(model, make_layout("batch:1", "", cpu_kernels="xla"))
             self.config.check_used()
 
     def _trace(self, model: Model, layout: Layout) -> None:

@@ -62,5 +62,5 @@ class Scorers:
 
 
 def _token_vectors(predictor: Predictor) -> TokenVectors:
-    table = predictor.loaded_model.embedding.table.get_value()
+    table = predictor.loaded_model.embedding.table.read()
     return TokenVectors(predictor.vocabularies.targets, fetch(table.array))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from meshlm.decoding.search import Hypotheses, top_ids
+from meshlm.decoding.search import Hypotheses, top_ids, with_token
+from meshlm.kernels.cross_entropy import MASKED_LOGIT
 from meshlm.layers import Randomness
-from meshlm.layers.embedding import MASKED_LOGIT
 
 # Places in the beam that hold nothing have a log-probability of MASKED_LOGIT or lower.
 _POSSIBLE = MASKED_LOGIT / 1e6
@@ -54,8 +54,8 @@ class BeamSearch:
         totals, places = jax.lax.top_k(totals.reshape(batch, -1), 2 * width)
         parents, ids = places // offered, _pick(ids.reshape(batch, -1), places)
         ended = (ids == self.eos_id) & (totals > _POSSIBLE)
-        rows = _pick(state.live.ids, parents).at[:, :, step].set(ids)
-        candidates = Hypotheses(rows, jnp.full_like(ids, step + 1), totals, ended)
+        rows = with_token(_pick(state.live.ids, parents), step, ids)
+        candidates = Hypotheses(rows, jnp.broadcast_to(step[:, None] + 1, ids.shape), totals, ended)
 
         going_on = _only(candidates, ~ended)
         kept = jax.lax.top_k(going_on.log_probability, width)[1]

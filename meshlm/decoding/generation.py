@@ -1,19 +1,20 @@
 """Runs a model a token at a time with a key/value cache, under any search.
 
-Prompts are aligned on the right, so all rows write to the same slots of the cache. A row's hypotheses
-take the place of `length`: each step appends one slot for each of them, and a mask says which slots are
-whose ancestors. So beams share the prompt's and the encoder's keys, and the cache is never reordered.
+Each row of a batch is at a step of its own, so that a new line can take the place of one that has finished.
+During beam search, the `length` dimension indexes beams. Each step appends one slot to the row's cache for
+each beam, and a mask says which slots are whose ancestors. So beams share the prompt's and the encoder's
+keys, and the cache is never reordered.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from meshlm.decoding.search import Hypotheses, Search
 from meshlm.features import Features
-from meshlm.layers import Context, LayerStack, Memory, Randomness, Weights, with_weights
+from meshlm.layers import Context, Memory, Randomness
 from meshlm.mesh import (
     NamedTensor,
     Shape,
@@ -31,37 +32,38 @@ from meshlm.models import Model
 
 
 class Generation(NamedTuple):
-    """Decoding in progress.
+    """Decoding in progress. Every array has a `batch` dimension, which comes first where it has no name.
 
     Attributes:
         step: how many tokens have been picked.
         search: the search's state.
-        ids, parents: [batch, length], the tokens picked last and the hypotheses that they extend.
-        start: [batch], the position at which the decoder reads the first new token.
-        attribute: [batch], the attribute to write.
-        prompt_slots: [slot], zeros. Only its size matters: the slots that the prompt takes up.
-        visible: [batch, length, slot], the slots that belong to each hypothesis.
+        ids, parents: [batch, length], the tokens picked last and the beams that they extend.
+        start: the position at which the decoder reads the first new token.
+        attribute: the attribute to write.
+        prompt: how many slots the prompt takes up, with the padding before it.
+        visible: [batch, length, slot], the slots that belong to each beam.
     """
 
-    step: jax.Array
+    step: NamedTensor
     search: Any
     ids: NamedTensor
     parents: NamedTensor
     start: NamedTensor
     attribute: NamedTensor
-    prompt_slots: jax.Array
+    prompt: NamedTensor
     visible: NamedTensor
     cache: dict[str, Any]
     memory: Memory | None
 
+    @property
+    def free_slot(self) -> NamedTensor:
+        return self.prompt + (self.step - 1) * self.ids.shape["length"]
 
-def prepared(model: Model, weights: Weights) -> Model:
-    """The model with these weights, split by block now so that no step of the loop has to."""
-    model = with_weights(model, weights)
-    for _, module in list(nnx.iter_modules(model)):
-        if isinstance(module, LayerStack):
-            module.unstack()
-    return model
+    @property
+    def is_full(self) -> jax.Array:
+        """Whether some row needs a slot that the cache does not have."""
+        beyond = self.free_slot + self.ids.shape["length"] > self.visible.shape["slot"]
+        return (beyond.array & ~self.search.done).any()
 
 
 def begin(
@@ -81,99 +83,142 @@ def begin(
         tokens = labels.reordered(padding_first).shifted(model.start_id)
         cache: dict[str, Any] = {}
         states = model.decode(tokens.ids, model.context(tokens, memory, cache=cache))
-        hypotheses = Shape(batch=len(limit), length=search.width)
-        logits = model.embedding.logits(states.select(length=-1)).broadcast_to(hypotheses)
-        state, ids, parents = _extend(search, search.start(limit, randomness), logits, jnp.int32(0))
-        visible = (tokens.segment > 0).rename(length="slot").broadcast_to(hypotheses)
-        start, attribute = tokens.position.select(length=-1) + 1, tokens.attribute.select(length=-1)
-        prompt_slots = jnp.zeros(visible.shape["slot"])
-        visible, cache = _follow((visible, cache), full(hypotheses, 0))
+        rows = Shape(batch=len(limit))
+        beams = rows | Shape(length=search.width)
+        logits = model.embedding.logits(states.select(length=-1)).broadcast_to(beams)
+        state, ids, parents = _extend(
+            search, search.start(limit, randomness), logits, full(rows, 0, jnp.int32)
+        )
+        visible = (tokens.segment > 0).rename(length="slot").broadcast_to(beams)
+        visible, cache = _follow((visible, cache), full(beams, 0))
         return Generation(
-            jnp.int32(1), state, ids, parents, start, attribute, prompt_slots, visible, cache, memory
+            step=full(rows, 1, jnp.int32),
+            search=state,
+            ids=ids,
+            parents=parents,
+            start=tokens.position.select(length=-1) + 1,
+            attribute=tokens.attribute.select(length=-1),
+            prompt=full(rows, tokens.ids.shape["length"], jnp.int32),
+            visible=visible,
+            cache=cache,
+            memory=memory,
         )
 
 
-def resized(
-    generation: Generation, steps: int, rows: jax.Array | None = None, memory_length: int = 0
-) -> Generation:
-    """These rows (or all), with room in the cache for `steps` tokens, and the encoder's part padded.
+def padded(generation: Generation, **sizes: int) -> Generation:
+    """With zeros after what it has, up to these sizes of `slot` and `memory_length`."""
 
-    A caller that raises `steps` by stages, and drops rows that are done, pays for neither empty slots
-    nor finished rows.
-    """
-    slots = len(generation.prompt_slots) + (steps - 1) * generation.ids.shape["length"]
-    sizes = {"slot": slots, "memory_length": memory_length}
+    def pad(x: NamedTensor) -> NamedTensor:
+        padding = [(0, sizes.get(name, size) - size) for name, size in x.shape.items()]
+        return NamedTensor(jnp.pad(x.array, padding), x.names)
 
-    def resize(x: Any) -> Any:
-        if not is_named(x):
-            return x if rows is None else x[rows]
-        if "batch" in x.names and rows is not None:
-            x = take(x, "batch", named(rows, "row")).rename(row="batch").transpose(*x.names)
-        padding = [(0, max(0, sizes.get(name, 0) - size)) for name, size in x.shape.items()]
-        return constrain(NamedTensor(jnp.pad(x.array, padding), x.names))
+    return _map(pad, generation)
 
-    with unsplit("length"):
-        by_row = jax.tree.map(resize, generation._replace(step=None, prompt_slots=None), is_leaf=is_named)  # type: ignore[arg-type]
-    return by_row._replace(step=generation.step, prompt_slots=generation.prompt_slots)
+
+def vacant(like: Generation, **sizes: int) -> Generation:
+    """Rows that are all done, with these sizes of `batch`, `slot` and `memory_length`."""
+
+    def zeros(x: NamedTensor) -> NamedTensor:
+        return full(Shape((name, sizes.get(name, size)) for name, size in x.shape.items()), 0, x.dtype)
+
+    empty = _map(zeros, like)
+    return empty._replace(step=empty.step + 1, search=empty.search._replace(done=~empty.search.done))
+
+
+def with_rows(generation: Generation, new: Generation, places: jax.Array) -> Generation:
+    """Puts each new row at its place, or nowhere if that is past the end. Nothing of the old row is left."""
+    memory_length = generation.memory.segment.shape["memory_length"] if generation.memory else 0
+
+    def put(old: NamedTensor, rows: NamedTensor) -> NamedTensor:
+        if "batch" not in old.names:
+            return rows
+        index = (slice(None),) * old.shape.axis("batch") + (places,)
+        return NamedTensor(old.array.at[index].set(rows.array, mode="drop"), old.names)
+
+    return _map(
+        put, generation, padded(new, slot=generation.visible.shape["slot"], memory_length=memory_length)
+    )
 
 
 def advance(model: Model, search: Search, generation: Generation, live_rows: Any = 0) -> Generation:
-    """Goes on until the cache is full, or at most `live_rows` rows are not done."""
-    prompt, width, slots = len(generation.prompt_slots), search.width, generation.visible.shape["slot"]
-    steps = (slots - prompt) // width + 1
-    slot = arange("memory_length", slots)
-    place = where(slot < prompt, slot, prompt + (slot - prompt) // width)
+    """Goes on until at most `live_rows` rows are not done, or the cache is full."""
+    width, slots = search.width, generation.visible.shape["slot"]
 
     def one_step(old: Generation) -> Generation:
-        visible, cache = _follow((old.visible, old.cache), old.parents)
-        first_free = prompt + (old.step - 1) * width
-        visible = visible | (arange("slot", slots) == arange("length", width) + first_free)
+        live = named(~old.search.done, "batch").astype(jnp.int32)
+        visible, cache = (
+            (old.visible, old.cache) if width == 1 else _follow((old.visible, old.cache), old.parents)
+        )
+        visible = visible | (arange("slot", slots) == old.free_slot + arange("length", width))
         position = old.start + (old.step - 1)
         if (max_length := model.decoder.positions.max_length) is not None:
             position = lift(jnp.minimum)(position, max_length - 1)  # Rows that are done run on.
+        after_prompt = arange("memory_length", slots) - old.prompt
+        offset = where(after_prompt < 0, after_prompt, after_prompt // width) - (old.step - 1)
         context = Context(
-            segment=full(old.ids.shape, 1),
+            segment=live.broadcast_to(old.ids.shape),
             position=position.broadcast_to(old.ids.shape),
             mask=visible.rename(slot="memory_length"),
-            offset=(place - (prompt + old.step - 1)).broadcast_to(Shape(length=width)),
+            offset=offset.broadcast_to(old.ids.shape),
+            mode="step",
             memory=old.memory,
             attribute=old.attribute,
-            cache=cache,
-            slot=first_free,
+            cache=jax.tree.map(lambda x: x, cache),  # Layers write to its dictionaries.
+            slot=old.free_slot.array,
         )
         logits = model.embedding.logits(model.decode(old.ids, context))
         # The loop needs the same order of dimensions at every step, which a layer need not care about.
-        cache = jax.tree.map(lambda new, was: new.transpose(*was.names), cache, old.cache, is_leaf=is_named)
+        cache = jax.tree.map(
+            lambda new, was: new.transpose(*was.names), context.cache, old.cache, is_leaf=is_named
+        )
         state, ids, parents = _extend(search, old.search, logits, old.step)
         return old._replace(
-            step=old.step + 1, search=state, ids=ids, parents=parents, visible=visible, cache=cache
+            step=old.step + live, search=state, ids=ids, parents=parents, visible=visible, cache=cache
         )
 
+    def goes_on(carried: tuple[jax.Array, Generation]) -> jax.Array:
+        count, now = carried  # The count's bound is what FLOPs are reckoned by.
+        return (count < search.max_steps) & ((~now.search.done).sum() > live_rows) & ~now.is_full
+
     with unsplit("length"):
-        return jax.lax.while_loop(
-            lambda now: (now.step < steps) & ((~now.search.done).sum() > live_rows), one_step, generation
-        )
+        return jax.lax.while_loop(goes_on, lambda x: (x[0] + 1, one_step(x[1])), (jnp.int32(1), generation))[
+            1
+        ]
 
 
 def generate(
-    model: Model, search: Search, features: Features, limit: jax.Array, randomness: Randomness, steps: int
+    model: Model, search: Search, features: Features, limit: jax.Array, randomness: Randomness
 ) -> Hypotheses:
-    """All of decoding in one piece, for use inside a compiled function. No `limit` may be above `steps`."""
-    generation = resized(begin(model, search, features, limit, randomness), steps)
-    return search.result(advance(model, search, generation).search)
+    """All of decoding in one piece, for use inside a compiled function."""
+    begun = begin(model, search, features, limit, randomness)
+    slots = begun.visible.shape["slot"] + max(1, search.max_steps - 1) * search.width
+    return search.result(advance(model, search, padded(begun, slot=slots)).search)
 
 
 def _extend(
-    search: Search, state: Any, logits: NamedTensor, step: jax.Array
+    search: Search, state: Any, logits: NamedTensor, step: NamedTensor
 ) -> tuple[Any, NamedTensor, NamedTensor]:
-    state, ids, parents = search.extend(state, logits.transpose("batch", "length", "vocab").array, step)
+    state, ids, parents = search.extend(state, logits.transpose("batch", "length", "vocab").array, step.array)
     return state, named(ids, "batch", "length"), named(parents, "batch", "length")
 
 
 def _follow(tree: Any, parents: NamedTensor) -> Any:
-    """Gives each hypothesis its parent's share of whatever is kept for each hypothesis."""
+    """Gives each beam its parent's share of whatever is kept for each beam."""
 
     def follow(x: NamedTensor) -> NamedTensor:
         return take(x, "length", parents).transpose(*x.names) if "length" in x.names else x
 
     return jax.tree.map(follow, tree, is_leaf=is_named)
+
+
+def _map(function: Callable[..., NamedTensor], *generations: Generation) -> Generation:
+    """Applies a function of named tensors to every array, and lays out the results."""
+
+    def apply(*leaves: Any) -> Any:
+        if is_named(leaves[0]):
+            return constrain(function(*leaves))
+        names = ("batch", *map(str, range(1, leaves[0].ndim)))
+        return constrain(function(*(NamedTensor(x, names) for x in leaves))).array
+
+    with unsplit("length"):
+        return jax.tree.map(apply, *generations, is_leaf=is_named)

@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 from meshlm.decoding.beam_search import BeamSearch
 from meshlm.decoding.sampling import Sampling
 from meshlm.decoding.search import Search
 from meshlm.errors import UserError, require_at_least, require_positive
+
+WeightType = Literal["model", "int8"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +26,9 @@ class Decoding:
         alpha: the beam's length penalty. Higher values favour longer outputs.
         n_best: how many of the beam's outputs to keep.
         seed: with the line's number, it fixes what is sampled.
-        batch_size: how many lines are decoded or scored at once. It does not change results.
+        batch_size: the most lines that are decoded or scored at once. It does not change results.
+        weight_type: "model" decodes and scores text in the model's own type. "int8" quantizes the weights of
+            attention, feed-forward layers and logits, which is faster and changes results a little.
     """
 
     max_decode_length: int = 128
@@ -36,12 +41,15 @@ class Decoding:
     n_best: int = 1
     seed: int = 0
     batch_size: int = 128
+    weight_type: WeightType = "model"
 
     def __post_init__(self) -> None:
         require_positive(max_decode_length=self.max_decode_length, max_length_ratio=self.max_length_ratio)
         require_positive(top_k=self.top_k, top_p=self.top_p)
         require_positive(beam_size=self.beam_size, n_best=self.n_best, batch_size=self.batch_size)
         require_at_least(0, temperature=self.temperature, alpha=self.alpha)
+        if self.weight_type not in ("model", "int8"):
+            raise UserError(f"weight_type must be 'model' or 'int8', not {self.weight_type!r}.")
         if (self.top_p or 0) > 1:
             raise UserError(f"top_p must be at most 1, not {self.top_p}.")
         if self.temperature > 0 and self.beam_size > 1:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 from meshlm.data import Problem, Vocabularies, Vocabulary
 from meshlm.data.reading.labelled import attribute_number
 from meshlm.data.vocabularies.vocabulary import encode_example
-from meshlm.decoding.decoder import Decoder, Request
+from meshlm.decoding.decoder import Decoder
 from meshlm.decoding.options import Decoding
+from meshlm.decoding.requests import Request
 from meshlm.errors import UserError
 from meshlm.layers import Weights
 from meshlm.mesh import Layout
@@ -22,7 +23,7 @@ _logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _Names = str | Iterable[str] | None
 
-# Lines are sorted by length this many at a time, which keeps memory flat for a file of any size.
+# Lines are sorted by length and decoded this many at a time, which keeps memory flat for a file of any size.
 _WINDOW = 2048
 
 
@@ -50,6 +51,7 @@ class Predictor:
     A model of labelled sentences rewrites a text to `target_attribute`: one name, or a name for each text.
 
     Args:
+        weights: are taken out of their dictionary, so that they are held only in their prepared form.
         scope: a context to enter around each use of the model.
     """
 
@@ -74,18 +76,17 @@ class Predictor:
             length = problem.attributes.sentence_length(problem.sequence_length, vocabularies)
             self._lengths = dict.fromkeys(self._lengths, length)
         self._decoder = Decoder(model, layout, vocabularies.targets.eos_id)
-        self._decoder.use(weights)
+        self._decoder.use(weights, decoding.weight_type)
 
     @property
     def loaded_model(self) -> Model:
         """The model with its weights."""
-        assert self._decoder.ready is not None
-        return self._decoder.ready
+        return self._decoder.ready(self.decoding.weight_type)
 
     @contextlib.contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
         """Lends weights to a predictor that was made without any."""
-        self._decoder.use(weights)
+        self._decoder.use(dict(weights), self.decoding.weight_type)
         try:
             yield
         finally:

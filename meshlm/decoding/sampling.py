@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from meshlm.decoding.search import Hypotheses, top_ids
+from meshlm.decoding.search import Hypotheses, top_ids, with_token
 from meshlm.layers import Randomness
-from meshlm.mesh import Shape
+from meshlm.mesh import Shape, named
 
 
 class _State(NamedTuple):
@@ -42,23 +42,23 @@ class Sampling:
     def extend(
         self, state: _State, logits: jax.Array, step: jax.Array
     ) -> tuple[_State, jax.Array, jax.Array]:
-        scores = logits if self.temperature == 0 else self._perturbed(logits, state.randomness.fold(step))
+        scores = logits if self.temperature == 0 else self._perturbed(logits, state.randomness, step)
         ids = top_ids(scores[:, 0], 1)[1]
         chosen = jnp.take_along_axis(logits[:, 0], ids, axis=-1) - jax.nn.logsumexp(logits, axis=-1)
         live, old = ~state.done[:, None], state.found
         found = Hypotheses(
-            ids=old.ids.at[:, :, step].set(ids),
+            ids=jnp.where(live[..., None], with_token(old.ids, step, ids), old.ids),
             length=old.length + live,
             log_probability=old.log_probability + jnp.where(live, chosen, 0),
             ended=old.ended | (live & (ids == self.eos_id)),
         )
-        done = found.ended[:, 0] | (step + 1 >= state.limit)
+        done = state.done | found.ended[:, 0] | (step + 1 >= state.limit)
         return state._replace(found=found, done=done), ids, jnp.zeros_like(ids)
 
     def result(self, state: _State) -> Hypotheses:
         return state.found
 
-    def _perturbed(self, logits: jax.Array, randomness: Randomness) -> jax.Array:
+    def _perturbed(self, logits: jax.Array, randomness: Randomness, step: jax.Array) -> jax.Array:
         """Scores whose largest is a draw from the filtered distribution: the Gumbel-max trick."""
         batch, _, vocab = logits.shape
         scores = logits[:, 0] / self.temperature
@@ -66,6 +66,8 @@ class Sampling:
             scores = jnp.where(scores >= top_ids(scores, self.top_k)[0][:, -1:], scores, -jnp.inf)
         if self.top_p is not None and self.top_p < 1:
             scores = jnp.where(_nucleus(jax.nn.softmax(scores), self.top_p), scores, -jnp.inf)
+        # What `fold` does with one integer, for each row's own.
+        randomness = Randomness(randomness.fold(0).key + named(step.astype(jnp.uint32), "batch"))
         uniform = randomness.uniform(Shape(batch=batch, vocab=vocab)).transpose("batch", "vocab").array
         return (scores - jnp.log(-jnp.log(uniform)))[:, None]
 

@@ -35,13 +35,26 @@ class Search(Protocol):
     @property
     def width(self) -> int: ...
 
+    @property
+    def max_steps(self) -> int: ...
+
     def start(self, limit: jax.Array, randomness: Randomness) -> Any:
         """The state before any token, for rows that may have `limit` [batch] new tokens."""
 
     def extend(self, state: Any, logits: jax.Array, step: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
-        """From logits [batch, width, vocab]: the new state, the next ids, and the hypothesis each extends."""
+        """The new state, the next ids, and the hypothesis that each extends.
+
+        Args:
+            logits: [batch, width, vocab].
+            step: [batch], how many tokens each row has.
+        """
 
     def result(self, state: Any) -> Hypotheses: ...
+
+
+def with_token(rows: jax.Array, step: jax.Array, ids: jax.Array) -> jax.Array:
+    """Rows [batch, n, steps] with ids [batch, n] at each row's step."""
+    return jnp.where(jnp.arange(rows.shape[-1]) == step[:, None, None], ids[..., None], rows)
 
 
 def top_ids(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

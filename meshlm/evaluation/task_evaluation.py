@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshlm.decoding import Predictor
-from meshlm.decoding.decoder import Decoder, Request
+from meshlm.decoding.decoder import Decoder
+from meshlm.decoding.requests import Request
 from meshlm.evaluation.evaluator import Results
 from meshlm.evaluation.metrics import Metric
 from meshlm.layers import Weights
@@ -55,7 +56,7 @@ class TaskEvaluation:
         return [[task.data.task.name for task in self._tasks], self._metrics]
 
     def __call__(self, weights: Weights) -> Results:
-        self._decoder.use(weights)
+        self._decoder.use(dict(weights), self.predictor.decoding.weight_type)
         try:
             parts = [self._evaluate(task) for task in self._tasks]
         finally:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from meshlm.features import Visibility
 from meshlm.layers.randomness import Randomness
 from meshlm.layers.records import Mean, Records
-from meshlm.mesh import NamedTensor, arange, where
+from meshlm.mesh import NamedTensor, Shape, arange, unsplit, where
 
 if TYPE_CHECKING:
     from meshlm.layers.positions import Positions
@@ -38,25 +37,45 @@ class Memory:
     segment: NamedTensor
 
 
+Mode = Literal["rows", "prefill", "step"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ByRule(NamedTensor):
+    """A tensor over all pairs of a row, with a short form that a kernel can follow in its place.
+
+    Any operation on it gives an ordinary tensor, so a rule never outlives a change to what it describes.
+    """
+
+    rule: Any = None
+
+
+jax.tree_util.register_pytree_node(
+    _ByRule, lambda x: ([x.array], x.names), lambda names, x: NamedTensor(*x, names)
+)
+
+
 @dataclasses.dataclass(frozen=True)
 class Context:
     """Where the tokens that a layer is given stand.
 
-    In a decoding step `length` runs over the hypotheses of a row, which are all at the same position,
-    and `memory_length` over the slots of the cache. A layer that mixes tokens only through `mask`,
+    In a decoding step `length` indexes the beams of a row, which are all at the same position, and
+    `memory_length` the slots of the cache. A layer that mixes tokens only through `mask`,
     `offset` and `remember` need not know that.
 
     Attributes:
-        segment: [batch, length], 0 on padding.
+        segment: [batch, length], 0 on padding, and in a decoding step on rows that have finished.
         position: [batch, length], from 0 in each example.
         mask: [batch, length, memory_length], true where self-attention may look.
-        offset: [length, memory_length], how many places the key stands after the query.
+        offset: [length, memory_length], how many places the key stands after the query. In a decoding step it
+            has `batch` too.
+        mode: "rows" for a pass over whole rows, "prefill" for one that also fills the cache, or "step".
         memory: the encoder's output, in the decoder of a Bitransformer.
         attribute: in a decoder, the number of the attribute to write, or -1. [batch] or [batch, length].
         randomness: this layer's own stream, or None outside training.
         cache: when decoding, a dictionary in which this layer keeps named tensors between steps. It is empty
-            on the pass over the prompt. Entries with a `length` dimension follow their hypothesis.
-        slot: in a decoding step, the first free slot of the cache.
+            before the prefill. Entries have `batch`, and those with `length` follow their beam.
+        slot: in a decoding step, an array [batch] of each row's first free slot of the cache.
         positions: the stack's position encoding.
         bias: what that encoding adds to the scores of self-attention, if anything.
         records: where `add_loss` and `log` write, or None when decoding.
@@ -68,6 +87,7 @@ class Context:
     mask: NamedTensor
     offset: NamedTensor
     _: dataclasses.KW_ONLY
+    mode: Mode = "rows"
     memory: Memory | None = None
     attribute: NamedTensor | None = None
     randomness: Randomness | None = None
@@ -77,8 +97,6 @@ class Context:
     bias: NamedTensor | None = None
     records: Records | None = None
     path: str = ""
-    # The rule that `mask` was made by, and then `mask`, `offset` and `bias` as they were made.
-    _origin: tuple[Visibility, NamedTensor, NamedTensor, NamedTensor | None] | None = None
 
     @classmethod
     def over(
@@ -90,19 +108,34 @@ class Context:
         if isinstance(visible, NamedTensor):
             return cls(segment, position, visible, offset, **rest)
         mask = visible.mask()  # The compiler drops it, unless a layer reads it.
-        return cls(segment, position, mask, offset, _origin=(visible, mask, offset, None), **rest)
+        return cls(
+            segment,
+            position,
+            _ByRule(mask.array, mask.names, visible),
+            _ByRule(offset.array, offset.names),
+            **rest,
+        )
 
     def with_positions(self, positions: Positions) -> Context:
         bias = positions.bias(self.offset)
-        origin = self._origin and (*self._origin[:3], bias)
-        return dataclasses.replace(self, positions=positions, bias=bias, _origin=origin)
+        if bias is not None and isinstance(self.offset, _ByRule):
+            reach = self.offset.shape["length"] - 1
+            with unsplit("length"), unsplit("memory_length"):
+                offset = (arange("memory_length", 2 * reach + 1) - reach).broadcast_to(Shape(length=1))
+                table = cast(NamedTensor, positions.bias(offset)).broadcast_to(offset.shape)
+            bias = _ByRule(bias.array, bias.names, table.select(length=0).rename(memory_length="offset"))
+        return dataclasses.replace(self, positions=positions, bias=bias)
 
-    @property
-    def visibility(self) -> Visibility | None:
-        """The rule for `mask`, or None in a decoding step and once a layer has replaced what it gave."""
-        if self._origin and all(map(operator.is_, self._origin[1:], (self.mask, self.offset, self.bias))):
-            return self._origin[0]
-        return None
+    def rules(self) -> tuple[Visibility, NamedTensor | None] | None:
+        """The rule for `mask`, and the bias for each `offset` that a row has.
+
+        It is None in a decoding step, and once a layer has changed the mask, the offsets or the bias.
+        """
+        if not (isinstance(self.mask, _ByRule) and isinstance(self.offset, _ByRule)):
+            return None
+        if self.bias is None:
+            return self.mask.rule, None
+        return (self.mask.rule, self.bias.rule) if isinstance(self.bias, _ByRule) else None
 
     @property
     def in_decoder(self) -> bool:
@@ -145,11 +178,16 @@ class Context:
         """Turns `length` into `memory_length`. When decoding, the result has the earlier steps too."""
         if self.cache is None:
             return x.rename(length="memory_length")
-        new = x.rename(length="slot")
-        if self.slot is not None:
+        x = x.broadcast_to(Shape(batch=self.segment.shape["batch"]))
+        new = x.transpose("batch", "length", *x.shape.without("batch", "length")).rename(length="slot")
+        if self.mode == "step":
             old = self.cache[name]
-            update = new.transpose(*old.names).array
-            array = jax.lax.dynamic_update_slice_in_dim(old.array, update, self.slot, old.shape.axis("slot"))
-            new = NamedTensor(array, old.names)
+            slots = cast(jax.Array, self.slot)[:, None] + jnp.arange(new.shape["slot"])
+            update = new.transpose(*old.names).array.astype(old.dtype)
+            new = NamedTensor(jax.vmap(_written)(old.array, slots, update), old.names)
         self.cache[name] = new
         return new.rename(slot="memory_length")
+
+
+def _written(row: jax.Array, slots: jax.Array, update: jax.Array) -> jax.Array:
+    return row.at[slots].set(update, mode="drop", unique_indices=True, indices_are_sorted=True)

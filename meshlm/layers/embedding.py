@@ -11,13 +11,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from meshlm.errors import UserError, require_positive
-from meshlm.layers.linear import Linear
+from meshlm.kernels.cross_entropy import MASKED_LOGIT
+from meshlm.layers.linear import Linear, product
 from meshlm.layers.norms import soft_capped
+from meshlm.layers.prepared import PackedMatrix, Prepared
 from meshlm.layers.weights import fan_in_uniform, weight
 from meshlm.mesh import NamedTensor, Shape, arange, einsum, take, where
-
-MASKED_LOGIT = -1e30
-"""The logit of an id that can never be produced. It is finite so that sums and differences stay finite."""
+from meshlm.mesh.active import backend
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +25,7 @@ MASKED_LOGIT = -1e30
 class Readout:
     """The weights that make logits, already cast and gathered, so that a loop over chunks does neither."""
 
-    kernel: NamedTensor
+    kernel: NamedTensor | PackedMatrix
     adapter: tuple[NamedTensor, NamedTensor] | None
     bias: NamedTensor | None
     size: int = dataclasses.field(metadata={"static": True})
@@ -34,13 +34,22 @@ class Readout:
 
     def __call__(self, x: NamedTensor) -> NamedTensor:
         width = self.kernel.shape.without("vocab", "batch", "length").names
-        logits = einsum(x, self.kernel, over=width, dtype=jnp.float32)
+        rows = self.kernel.shape["vocab"]
+        real = None if rows == self.size else arange("vocab", rows) < self.size
+        # Final states are zero on padding.
+        live = (x != 0).any(*width) if isinstance(self.kernel, PackedMatrix) else None
+        if self.adapter is None and self.cap is None and backend().native:
+            # As a bias, the mask costs no pass of its own.
+            bias = self.bias
+            if real is not None:
+                bias = where(real, 0.0 if bias is None else bias, MASKED_LOGIT).astype(jnp.float32)
+            return product(x, self.kernel, width, bias, live=live, dtype=jnp.float32)
+        logits = product(x, self.kernel, width, live=live, dtype=jnp.float32)
         if self.adapter is not None:
             down, up = self.adapter
             logits += einsum(einsum(x, down, over=width), up, over="low_rank", dtype=jnp.float32)
         logits = soft_capped(logits if self.bias is None else logits + self.bias, self.cap)
-        rows = logits.shape["vocab"]
-        return logits if rows == self.size else where(arange("vocab", rows) < self.size, logits, MASKED_LOGIT)
+        return logits if real is None else where(real, logits, MASKED_LOGIT)
 
 
 class Embedding(nnx.Module):
@@ -101,7 +110,8 @@ class Embedding(nnx.Module):
 
     def embed(self, ids: NamedTensor, dtype: DTypeLike) -> NamedTensor:
         # Rows are cast after the look-up, so that the gradients of a frequent token add up in float32.
-        x = take(self.table.read(), "vocab", ids)
+        table = self.table.get_value()
+        x = table.take("vocab", ids) if isinstance(table, Prepared) else take(self.table.read(), "vocab", ids)
         if self.projection is not None:
             x = einsum(x.astype(dtype), self.projection.read(dtype), over="d_embedding")
         return (x * x.shape["d_model"] ** 0.5 if self.scaling == "inputs" else x).astype(dtype)
@@ -121,12 +131,12 @@ class Embedding(nnx.Module):
             factors = None
             if (adapter := self.output.adapter) is not None:
                 factors = adapter.down.read(x.dtype) * adapter.scale, adapter.up.read(x.dtype)
-            return x, made(self.output.kernel.read(x.dtype), factors)
+            return x, made(self.output.kernel.operand(x.dtype), factors)
         if self.scaling == "logits":
             x = x * x.shape["d_model"] ** -0.5
         if self.projection is not None:
             x = einsum(x, self.projection.read(x.dtype), over="d_model")
-        return x, made(self.table.read(x.dtype), None)
+        return x, made(self.table.operand(x.dtype), None)
 
 
 EmbeddingFactory = Callable[..., Embedding]

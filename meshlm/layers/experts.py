@@ -139,7 +139,7 @@ class Experts(nnx.Module):
         result, so each holds all the rows of one device, which evens out the queues.
         """
         chosen = chosen.transpose("batch", "length", "rank")
-        capacity = self.capacity_factor if context.cache is None else None
+        capacity = self.capacity_factor if context.mode == "rows" else None
         groups = chosen.shape["batch"] if capacity else rounded_up("batch", 1)
         tokens = x.transpose("batch", "length", "d_model").array.reshape(groups, -1, x.shape["d_model"])
         expert = chosen.array.reshape(groups, -1)

@@ -57,10 +57,12 @@ class FeedForward(nnx.Module):
         self.output = Linear(wide, narrow, use_bias=use_bias)
 
     def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
-        activate = lift(_ACTIVATIONS[self.activation])
-        if self.gate is None:
-            hidden = activate(self.hidden(x))
-        else:
-            gate, hidden = project(x, self.gate, self.hidden, fused=context.cache is None)
+        activate, live = lift(_ACTIVATIONS[self.activation]), context.segment > 0
+        if self.gate is not None:
+            gate, hidden = project(x, self.gate, self.hidden, live=live)
             hidden = activate(gate) * hidden
-        return self.output(context.dropout(hidden, self.dropout_rate))
+        elif self.activation == "relu":
+            hidden = self.hidden(x, live=live, relu=True)
+        else:
+            hidden = activate(self.hidden(x, live=live))
+        return self.output(context.dropout(hidden, self.dropout_rate), live=live)

@@ -3,9 +3,13 @@
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
+from meshlm.layers.prepared import PackedMatrix, Prepared
 from meshlm.layers.weights import Initializer, fan_in_uniform, weight
-from meshlm.mesh import NamedTensor, Shape, concatenate, einsum, unstack
+from meshlm.mesh import NamedTensor, Shape, concatenate, constrain, einsum, lift, unstack
+from meshlm.mesh.active import active_layout, backend
+from meshlm.mesh.contraction import affine
 
 PRODUCT = "product"
 """The name under which a rematerialization policy can keep what linear maps return."""
@@ -43,14 +47,28 @@ class Linear(nnx.Module):
         inputs, outputs = (Shape((name, shape[name]) for name in x) for x in (self.inputs, self.outputs))
         self.adapter = nnx.data(Adapter(shape.without(*inputs, *outputs), inputs, outputs, rank, scale))
 
-    def __call__(self, x: NamedTensor) -> NamedTensor:
-        """The result has the type of `x`."""
-        return self._finish(x, self._product(x, self.kernel.read(x.dtype)))
+    def __call__(self, x: NamedTensor, *, live: NamedTensor | None = None, relu: bool = False) -> NamedTensor:
+        """The result has the type of `x`.
 
-    def _product(self, x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
+        Args:
+            live: the tokens whose results matter. Decoding on a CPU spends no time on the others.
+            relu: apply a ReLU too, which a CPU does in the same pass.
+        """
+        kernel = self.kernel.operand(x.dtype)
+        if self.adapter is None and backend().native:
+            bias = None if self.bias is None else self.bias.read()
+            return checkpoint_name(
+                product(x, kernel, self.inputs, bias, relu=relu, live=live, dtype=x.dtype), PRODUCT
+            )
+        y = self._finish(x, self._product(x, kernel, live))
+        return lift(jax.nn.relu)(y) if relu else y
+
+    def _product(
+        self, x: NamedTensor, kernel: NamedTensor | PackedMatrix, live: NamedTensor | None = None
+    ) -> NamedTensor:
         # Additions are in float32, so that a bias's gradient, a sum over every token, is too.
         adds = self.bias is not None or self.adapter is not None
-        return einsum(x, kernel, over=self.inputs, dtype="float32" if adds else None)
+        return product(x, kernel, self.inputs, live=live, dtype="float32" if adds else x.dtype)
 
     def _finish(self, x: NamedTensor, y: NamedTensor) -> NamedTensor:
         if self.adapter is not None:
@@ -60,19 +78,39 @@ class Linear(nnx.Module):
         return checkpoint_name(y.astype(x.dtype), PRODUCT)
 
 
-def project(x: NamedTensor, *maps: Linear, fused: bool) -> list[NamedTensor]:
-    """Each map of `x`. If `fused`, maps that are alike take one product, and their weights stay apart.
+def product(
+    x: NamedTensor,
+    kernel: NamedTensor | PackedMatrix,
+    over: tuple[str, ...],
+    bias: NamedTensor | None = None,
+    *,
+    relu: bool = False,
+    live: NamedTensor | None = None,
+    dtype: DTypeLike,
+) -> NamedTensor:
+    """`affine`, with weights that may be packed."""
+    if isinstance(kernel, PackedMatrix):
+        return constrain(kernel.apply(x, bias, relu=relu, live=live).astype(dtype))
+    return affine(x, kernel, over, bias, relu=relu, dtype=dtype)
 
-    Fusing copies the kernels, which pays for a batch of rows and not for a step of decoding.
+
+def project(x: NamedTensor, *maps: Linear, live: NamedTensor | None = None) -> list[NamedTensor]:
+    """Each map of `x`. Maps that are alike take one product where that pays, and their weights stay apart.
+
+    Joining the kernels copies them, which a step of decoding would not repay. Nor do the native kernels,
+    unless it saves devices an exchange of gradients.
     """
+    layout = active_layout()
+    pays = not backend().native or (layout is not None and layout.size > 1)
     groups: dict[object, list[Linear]] = {}
     for each in maps:
-        kind = (each.kernel.get_value().shape, each.inputs, each.bias is None, each.adapter is None)
-        groups.setdefault(kind if fused else id(each), []).append(each)
+        kernel = each.kernel.get_value()
+        kind = (kernel.shape, each.inputs, each.bias is None, each.adapter is None)
+        groups.setdefault(kind if pays and not isinstance(kernel, Prepared) else id(each), []).append(each)
     results = {}
     for first, *others in groups.values():
         if not others:
-            results[id(first)] = first(x)
+            results[id(first)] = first(x, live=live)
             continue
         kernels = [each.kernel.read(x.dtype).broadcast_to(Shape(fused=1)) for each in (first, *others)]
         order = (*kernels[0].shape.without("fused", *first.outputs), "fused", *first.outputs)

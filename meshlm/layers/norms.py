@@ -4,13 +4,21 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from meshlm.kernels.norm import Norm
 from meshlm.layers.context import Context
-from meshlm.layers.weights import weight
+from meshlm.layers.weights import Weight, weight
 from meshlm.mesh import NamedTensor, Shape, lift
+from meshlm.mesh.active import backend
+from meshlm.mesh.manual import run_kernel
 
 
-def _unit_rms(x: NamedTensor, epsilon: float, over: str = "d_model") -> NamedTensor:
-    return x * lift(jax.lax.rsqrt)((x * x).mean(over) + epsilon)
+def _normalized(x: NamedTensor, spec: Norm, scale: Weight, bias: Weight | None = None) -> NamedTensor:
+    """Over the one dimension of `scale`."""
+    weights = [None if each is None else each.read() for each in (scale, bias)]
+    [over] = scale.get_value().shape
+    ordered = x.transpose(*x.shape.without(over), over)
+    kernel = backend().norm(spec, ordered.array)
+    return run_kernel(kernel, (ordered, *weights), ordered.names, whole=[over]).transpose(*x.names)
 
 
 class HeadNorm(nnx.Module):
@@ -20,7 +28,7 @@ class HeadNorm(nnx.Module):
         self.scale = weight(Shape(d_kv=d_kv), jax.nn.initializers.ones)
 
     def __call__(self, x: NamedTensor) -> NamedTensor:
-        return (_unit_rms(x.astype(jnp.float32), 1e-6, "d_kv") * self.scale.read()).astype(x.dtype)
+        return _normalized(x, Norm(centred=False, epsilon=1e-6), self.scale)
 
 
 class RMSNorm(nnx.Module):
@@ -35,7 +43,7 @@ class RMSNorm(nnx.Module):
         self.scale = weight(Shape(d_model=d_model), jax.nn.initializers.ones)
 
     def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
-        return (_unit_rms(x.astype(jnp.float32), self.epsilon) * self.scale.read()).astype(x.dtype)
+        return _normalized(x, Norm(centred=False, epsilon=self.epsilon), self.scale)
 
 
 class LayerNorm(nnx.Module):
@@ -51,9 +59,7 @@ class LayerNorm(nnx.Module):
         self.bias = weight(Shape(d_model=d_model), jax.nn.initializers.zeros)
 
     def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
-        wide = x.astype(jnp.float32)
-        normal = _unit_rms(wide - wide.mean("d_model"), self.epsilon)
-        return (normal * self.scale.read() + self.bias.read()).astype(x.dtype)
+        return _normalized(x, Norm(centred=True, epsilon=self.epsilon), self.scale, self.bias)
 
 
 class ReZero(nnx.Module):

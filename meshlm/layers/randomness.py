@@ -12,16 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshlm.mesh import NamedTensor, Shape, arange, lift, where
+from meshlm.kernels.dropout import dropout, mix
+from meshlm.mesh import NamedTensor, Shape, arange, lift
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's 32-bit finalizer: a bijection in which each bit affects every other."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
 
 
 @jax.tree_util.register_dataclass
@@ -50,14 +44,14 @@ class Randomness:
             # Names and scalars wait to be mixed in `bits`. The time that LLVM takes to vectorize a chain of
             # mixes grows exponentially, and one for each level of a model's path never finishes.
             if isinstance(part, NamedTensor):
-                key = lift(lambda key, part: _mix(_mix(key) ^ part))(key, part)
+                key = lift(lambda key, part: mix(mix(key) ^ part))(key, part)
             else:
                 key += part
         return Randomness(key)
 
     def bits(self, shape: Shape) -> NamedTensor:
         """32 random bits for each element."""
-        return lift(_mix)(self._counter(shape).broadcast_to(shape))
+        return lift(mix)(self._counter(shape).broadcast_to(shape))
 
     def _counter(self, shape: Shape) -> NamedTensor:
         """What is hashed for each element."""
@@ -65,7 +59,7 @@ class Randomness:
 
     def terms(self, shape: Shape) -> list[NamedTensor]:
         """The counter as a sum: one term from the key, and one along each dimension that the key lacks."""
-        terms, stride = [lift(_mix)(self.key)], int(_GOLDEN_RATIO)
+        terms, stride = [lift(mix)(self.key)], int(_GOLDEN_RATIO)
         for name in sorted(shape.without(*self.key.names), reverse=True):
             terms.append(arange(name, shape[name], jnp.uint32) * np.uint32(stride))
             stride = stride * shape[name] % 2**32
@@ -76,9 +70,4 @@ class Randomness:
         return lift(lambda bits: ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23)(self.bits(shape))
 
     def dropout(self, x: NamedTensor, rate: float) -> NamedTensor:
-        return dropout_by_counter(x, self._counter(x.shape), rate)
-
-
-def dropout_by_counter(x: NamedTensor, counter: NamedTensor, rate: float) -> NamedTensor:
-    keep = lift(_mix)(counter.broadcast_to(x.shape)) >= np.uint32(rate * 2**32)
-    return where(keep, x * (1 / (1 - rate)), 0)
+        return lift(lambda x, counter: dropout(x, counter, rate))(x, self._counter(x.shape))

@@ -27,7 +27,7 @@ def recur(cell: Cell, x: NamedTensor, state_shape: Shape, context: Context) -> N
         new, output = cell(where(token[1] == 0, 0, state), token[0])
         return constrain(new.transpose(*state.names).astype(state.dtype)), output
 
-    if context.cache is not None and context.slot is not None:
+    if context.cache is not None and context.mode == "step":
         # Here `length` runs over hypotheses, each with a state of its own.
         context.cache["state"], output = step(context.cache["state"], (x, context.position))
         return output

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
 import jax
@@ -22,7 +22,7 @@ from meshlm.layers.norms import RMSNorm
 from meshlm.layers.position_checks import check_without_self_attention, self_attention_heads
 from meshlm.layers.positions import Positions, PositionsFactory
 from meshlm.layers.records import Records
-from meshlm.layers.weights import require_declared, stacked
+from meshlm.layers.weights import require_declared, stacked, with_weights
 from meshlm.mesh import NamedTensor, constrain, is_named, lift, unstack, where
 
 _RESIDUAL = "residual"
@@ -77,7 +77,8 @@ class LayerStack(nnx.Module):
         final_sublayers: applied after the last block.
         positions: the position encoding. Rotary, relative and ALiBi need self-attention in the stack.
         share_weights: every block uses the same weights, or with several lists, every block of one list.
-        scan: compile one block and loop over it, so that compile time does not grow with depth.
+        scan: compile one block and loop over it, so that compile time does not grow with depth. Decoding
+            unrolls the blocks anyway, since a loop would copy each one's weights and cache at every step.
         rematerialize: keep only each block's input for the backward pass, and compute the rest again.
             "keep_outputs" also keeps what each layer returns, and "keep_products" what each `Linear` does.
     """
@@ -170,10 +171,12 @@ class LayerStack(nnx.Module):
         x = self._apply_blocks(x, context.within("blocks"))
         return where(context.segment > 0, self.final(x, context.within("final")), 0)
 
-    def unstack(self) -> None:
-        """Splits the blocks' weights now, so that a decoding loop does not do so at every step."""
-        if not self.scan or self.share_weights:
-            self.blocks = nnx.data(self._separate_blocks())
+    def separate(self, weights: Mapping[str, Sequence[Any]]) -> None:
+        """Gives each block weights of its own, by path, so that a decoding loop need not slice them."""
+        stacked_blocks, count = cast(Chain, self.blocks), 1 if self.share_weights else self.turns
+        self.blocks = nnx.data(
+            [with_weights(stacked_blocks, {path: x[i] for path, x in weights.items()}) for i in range(count)]
+        )
 
     def _separate_blocks(self) -> list[Chain]:
         if isinstance(self.blocks, list):
@@ -191,9 +194,10 @@ class LayerStack(nnx.Module):
             inner = dataclasses.replace(context, randomness=randomness, cache=cache, records=records)
             return block(x, inner), cache, records
 
-        if self.rematerialize:
-            apply = jax.checkpoint(apply, prevent_cse=not self.scan, policy=_KEPT[self.rematerialize])
-        if self.scan:
+        scan = self.scan and context.mode == "rows" and not isinstance(self.blocks, list)
+        if self.rematerialize and context.mode == "rows":
+            apply = jax.checkpoint(apply, prevent_cse=not scan, policy=_KEPT[self.rematerialize])
+        if scan:
             return self._scan(apply, x, context)
         # Compiled, the blocks are traced and differentiated once for all.
         blocks, apply = self._separate_blocks(), jax.jit(apply)
@@ -209,16 +213,15 @@ class LayerStack(nnx.Module):
         shared = self._separate_blocks()[0] if self.share_weights else None
 
         def body(x: NamedTensor, sliced: Any) -> tuple[NamedTensor, Any]:
-            block, turn, cache = _renamed(sliced, lambda names: names[1:])
-            x, cache, records = apply(x, shared or block, turn, cache)
-            return x, (_renamed(cache, lambda names: ("layers", *names)), records)
+            block, turn = sliced
+            # `lax.scan` slices arrays, and leaves their names to be put right.
+            block = jax.tree.map(lambda w: NamedTensor(w.array, w.names[1:]), block, is_leaf=is_named)
+            x, _, records = apply(x, shared or block, turn, None)
+            return x, records
 
-        sliced = (None if shared else self.blocks, jnp.arange(self.turns), context.cache)
-        x, (cache, records) = jax.lax.scan(body, x, sliced)
+        x, records = jax.lax.scan(body, x, (None if shared else self.blocks, jnp.arange(self.turns)))
         for turn in range(self.turns):
             self._keep(jax.tree.map(operator.itemgetter(turn), records), turn, context)
-        if context.cache is not None:
-            context.cache.update(cache)
         return x
 
     def _keep(self, records: Records | None, turn: int, context: Context) -> None:
@@ -232,10 +235,3 @@ class LayerStack(nnx.Module):
 
 
 StackFactory = Callable[[int], LayerStack]
-
-
-def _renamed(tree: Any, rename: Callable[[tuple[str, ...]], tuple[str, ...]]) -> Any:
-    """`lax.scan` slices and stacks arrays, and leaves their names to be put right."""
-    return jax.tree.map(
-        lambda x: NamedTensor(x.array, rename(x.names)) if is_named(x) else x, tree, is_leaf=is_named
-    )

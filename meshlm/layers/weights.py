@@ -17,6 +17,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from meshlm.errors import UserError
+from meshlm.layers.prepared import PackedMatrix, Prepared
 from meshlm.mesh import Layout, NamedTensor, Shape, constrain
 
 Weights = dict[str, NamedTensor]
@@ -31,8 +32,16 @@ class Weight(nnx.Param):
 
     def read(self, dtype: DTypeLike = jnp.float32) -> NamedTensor:
         """The value, cast and then laid out for computing: under FSDP, this is where it is gathered."""
+        value = self.get_value()
+        if isinstance(value, Prepared):
+            return value.read(dtype)
         # The inner constraint is for the gradient, which can then be scattered as it is summed.
-        return constrain(constrain(self.get_value().astype(dtype), stored=True))
+        return constrain(constrain(value.astype(dtype), stored=True))
+
+    def operand(self, dtype: DTypeLike) -> NamedTensor | PackedMatrix:
+        """What to give `product`: the value, which stays packed if it was packed for decoding."""
+        value = self.get_value()
+        return value if isinstance(value, PackedMatrix) else self.read(dtype)
 
 
 def weight(shape: Shape, initializer: Initializer) -> Weight:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
 
+from meshlm.kernels.choice import Backend, backend_for
 from meshlm.mesh.tensor import NamedTensor
 
 if TYPE_CHECKING:
@@ -38,15 +37,6 @@ def active_layout() -> Layout | None:
     return ACTIVE.value
 
 
-@contextlib.contextmanager
-def no_layout() -> Iterator[None]:
-    """Within this context tensors are one device's, of the same kind as before, and nothing is split."""
-    layout = ACTIVE.value
-    every = layout and frozenset(layout.mesh.axis_names)
-    with ACTIVE(layout and dataclasses.replace(layout, rules=(), parameter_rules=(), manual_axes=every)):
-        yield
-
-
 def ways(dimension: str) -> int:
     """`Layout.ways` under the active layout, if there is one."""
     return ACTIVE.value.ways(dimension) if ACTIVE.value else 1
@@ -68,13 +58,16 @@ def rounded_up(dimension: str, size: int) -> int:
     return ACTIVE.value.rounded_up(dimension, size) if ACTIVE.value else size
 
 
-def platform() -> str:
-    """The kind of device that what is being traced will run on. Plans are for TPUs."""
-    return (ACTIVE.value.platform or "tpu") if ACTIVE.value else jax.default_backend()
+def backend() -> Backend:
+    """The kernels for the devices that what is being traced will run on. Plans are for TPUs."""
+    layout = ACTIVE.value
+    if layout is None:
+        return backend_for(jax.default_backend(), "auto")
+    return backend_for(layout.platform or "tpu", layout.cpu_kernels)
 
 
 def on_cpu() -> bool:
-    return platform() == "cpu"
+    return backend().platform == "cpu"
 
 
 def planning() -> bool:

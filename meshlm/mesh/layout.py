@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from meshlm.errors import UserError, suggestion
+from meshlm.kernels.choice import CpuKernels
 from meshlm.mesh.active import ACTIVE
 from meshlm.mesh.rules import Rules, fit_mesh_shape, mesh_axes, parse_rules
 from meshlm.mesh.shapes import Shape
@@ -40,12 +41,14 @@ class Layout:
         rules: the splits of every tensor.
         parameter_rules: further splits of stored weights and optimizer state.
         manual_axes: mesh axes along which the code being traced sees only one device's part.
+        cpu_kernels: which kernels run, if the devices are CPUs.
     """
 
     mesh: Mesh
     rules: Rules
     parameter_rules: Rules = ()
     manual_axes: frozenset[str] = frozenset()
+    cpu_kernels: CpuKernels = "auto"
     _seen: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     @property
@@ -72,6 +75,11 @@ class Layout:
         """The mesh axis of `batch`, if it splits nothing else, so that its devices hold equal weights."""
         axis = self.axis("batch")
         return None if sum(on == axis for _, on in self.rules + self.parameter_rules) > 1 else axis
+
+    @property
+    def splits_weights(self) -> bool:
+        """Whether the parameter rules split anything, as FSDP does."""
+        return any(self.mesh_shape.get(axis, 1) > 1 for _, axis in self.parameter_rules)
 
     def axis(self, dimension: str) -> str | None:
         """The mesh axis of more than one device that splits a dimension, if there is one."""
@@ -179,13 +187,16 @@ def make_layout(
     parameter_layout_rules: str = "",
     *,
     devices: Sequence[Any] | None = None,
+    cpu_kernels: CpuKernels = "auto",
 ) -> Layout:
     """Arranges devices (by default, those of all processes) as a mesh, from Mesh TensorFlow's strings."""
     devices = jax.devices() if devices is None else devices
     shape = fit_mesh_shape(mesh_shape, len(devices))
     # Explicit axes, JAX's default, reject ordinary operations on split arrays that pass on one device.
     mesh = Mesh(arrange(devices[: shape.size], shape), shape.names, (AxisType.Auto,) * len(shape))
-    return Layout(mesh, parse_rules(layout_rules), parse_rules(parameter_layout_rules))
+    return Layout(
+        mesh, parse_rules(layout_rules), parse_rules(parameter_layout_rules), cpu_kernels=cpu_kernels
+    )
 
 
 def bytes_per_device(tree: Any) -> int:

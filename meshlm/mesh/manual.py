@@ -1,41 +1,91 @@
 """Running a function on each device's own shards, where the compiler would split the work badly."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
 
-from meshlm.mesh.active import active_layout, no_layout
-from meshlm.mesh.tensor import NamedTensor, is_named
+from meshlm.kernels.kernel import Kernel
+from meshlm.mesh.active import active_layout
+from meshlm.mesh.tensor import NamedTensor
 
 
-def on_each_device(function: Callable[[Any], NamedTensor], operands: Any, like: NamedTensor) -> NamedTensor:
-    """`function(operands)` on the shards of a tree of named tensors. Its result is split as `like` is."""
+def run_kernel(
+    kernel: Kernel,
+    operands: Sequence[NamedTensor | None],
+    names: tuple[str, ...],
+    *,
+    whole: Collection[str] = (),
+) -> NamedTensor:
+    """A kernel's result, with these names. The operands' dimensions are in the order that it expects.
+
+    A kernel that the compiler cannot split runs on each device's shards. Where its result, or a gradient,
+    lacks a dimension that is split, the devices' parts are added up. What it saves is split like its result.
+
+    Args:
+        whole: dimensions that each device must have all of.
+    """
+    arrays = [None if x is None else x.array for x in operands]
     layout = active_layout()
     # A TPU's kernels refuse any axis that is left to the compiler, even one of a single device.
-    axes = set(layout.mesh.axis_names) - layout.manual_axes if layout else set()
-    if layout is None or layout.mesh.size == 1 or not axes:
-        with no_layout():
-            return function(operands)
+    manual = set(layout.mesh.axis_names) - layout.manual_axes if layout and layout.mesh.size > 1 else set()
+    if layout is None or not manual or not kernel.per_device:
+        return NamedTensor(kernel(*arrays), names)
 
-    def spec(x: NamedTensor) -> NamedTensor:
-        return NamedTensor(layout.sharding(x.shape).spec, x.names)
+    present = [x for x in operands if x is not None]
+    splits: dict[str, str] = {}
+    for name in dict.fromkeys([*names, *(name for x in present for name in x.names)]):
+        axis, sizes = layout.axis(name), [x.shape[name] for x in present if name in x.names]
+        free = axis in manual and axis not in splits.values() and name not in whole
+        if axis and free and sizes and not any(size % layout.mesh_shape[axis] for size in sizes):
+            splits[name] = axis
 
-    def local(operands: Any) -> NamedTensor:
-        with no_layout():
-            return function(operands).transpose(*like.names)
+    def spec(names: Sequence[str]) -> PartitionSpec:
+        return PartitionSpec(*map(splits.get, names))
 
-    specs = jax.tree.map(spec, operands, is_leaf=is_named)
-    return jax.shard_map(
-        local,
-        mesh=layout.tracing_mesh,
-        in_specs=(specs,),
-        out_specs=spec(like),
-        axis_names=axes,
-        check_vma=False,
-    )(operands)
+    def added_up(x: Any, names: Sequence[str]) -> Any:
+        axes = tuple(axis for name, axis in splits.items() if name not in names)
+        return jax.lax.psum(x, axes) if axes and x is not None else x
+
+    def on_shards(function: Any, given: Any, found: Any) -> Any:
+        return jax.shard_map(
+            function,
+            mesh=layout.tracing_mesh,
+            in_specs=given,
+            out_specs=found,
+            axis_names=manual,
+            check_vma=False,
+        )
+
+    passes: Any = kernel
+    labels = [() if x is None else x.names for x in operands]
+    specs = tuple(map(spec, labels))
+
+    def value(*arrays: Any) -> Any:
+        return added_up(passes.value(*arrays), names)
+
+    def forward(*arrays: Any) -> Any:
+        result, saved = passes.forward(*arrays)
+        return added_up(result, names), saved
+
+    def backward(*given: Any) -> Any:
+        gradients = [*passes.backward(*given), *[None] * len(labels)]
+        return tuple(map(added_up, gradients, labels))
+
+    split = Kernel(
+        kernel.reference,
+        kernel.forward and on_shards(forward, specs, spec(names)),
+        kernel.backward
+        and (
+            lambda arrays, *rest: on_shards(backward, (specs, spec(names), spec(names)), specs)(
+                tuple(arrays), *rest
+            )
+        ),
+        kernel.value and on_shards(value, specs, spec(names)),
+    )
+    return NamedTensor(split(*arrays), names)
 
 
 def on_each_replica(function: Callable[..., tuple[Any, Any]], shared: Any, batch: Any) -> tuple[Any, Any]:

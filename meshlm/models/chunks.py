@@ -6,17 +6,16 @@ own gradient of the output weights, and devices exchange them once.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from meshlm.kernels.kernel import Kernel, filled
 from meshlm.layers.embedding import Readout
 from meshlm.mesh import NamedTensor, Shape, constrain, is_named
-from meshlm.mesh.active import on_cpu, planning, ways
+from meshlm.mesh.active import ACTIVE, active_layout, on_cpu, planning, ways
 from meshlm.mesh.pieces import held_in_pieces
 
 # Logits on a device. A CPU is fastest with what about fits its cache, and an accelerator with large products.
@@ -49,7 +48,9 @@ def sum_over_tokens(
     if chunks.count == 1:
         return _total(function, (states, readout), given)
     # A copy of the weights for each share of the tokens is what keeps the sum of their gradients local.
-    copies = Shape((name, ways(name)) for name in ("batch", "length") if ways(name) > 1)
+    copies = Shape(
+        (name, ways(name)) for name in ("batch", "length") if ways(name) > 1 and is_named(readout.kernel)
+    )
     learned = _map(chunks.split, states), _map(lambda x: constrain(x.broadcast_to(copies)), readout)
     total, others = _chunked(function, learned, _map(chunks.split, given))
     return total, _map(chunks.join, others)
@@ -129,34 +130,43 @@ def _values(function: TokenLoss, learned: _Learned, given: Any) -> tuple[jax.Arr
     return _scan(add, jnp.zeros(()), (learned, given))
 
 
-_chunked = jax.custom_vjp(_values, nondiff_argnums=(0,))
+def _chunked(function: TokenLoss, learned: _Learned, given: Any) -> tuple[jax.Array, Any]:
+    """`_values`, as a kernel whose forward pass takes the gradients of the total."""
+    arrays, structure = jax.tree.flatten((learned, given))
+    layout = active_layout()
 
+    def under_layout(function: Callable[..., Any]) -> Callable[..., Any]:
+        """JAX may trace a pass later, when another layout is active."""
 
-def _forward(function: TokenLoss, *arguments: Any) -> Any:
-    learned, given = custom_vjp_primal_tree_values(arguments)
+        def run(*arguments: Any) -> Any:
+            with ACTIVE(layout):
+                return function(*arguments)
 
-    def add(sums: Any, chunk: Any) -> Any:
-        both = jax.value_and_grad(functools.partial(_total, function), has_aux=True)
-        (total, others), (of_states, of_readout) = both(*chunk)
-        return jax.tree.map(jnp.add, sums, (total, of_readout)), (others, of_states)
+        return run
 
-    zeros = _map(constrain, jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), learned[1]))
-    (total, of_readout), (others, of_states) = _scan(add, (jnp.zeros(()), zeros), (learned, given))
-    return (total, others), (learned, given, (of_states, of_readout))
+    @under_layout
+    def values(*arrays: jax.Array) -> tuple[jax.Array, Any]:
+        return _values(function, *structure.unflatten(arrays))
 
+    @under_layout
+    def forward(*arrays: jax.Array) -> Any:
+        def add(sums: Any, chunk: Any) -> Any:
+            both = jax.value_and_grad(functools.partial(_total, function), has_aux=True)
+            (total, others), (of_states, of_readout) = both(*chunk)
+            return jax.tree.map(jnp.add, sums, (total, of_readout)), (others, of_states)
 
-def _backward(function: TokenLoss, saved: Any, cotangents: Any) -> Any:
-    learned, given, gradients = saved
-    if all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(cotangents[1])):
-        scale = _instantiated(cotangents[0])
-        return jax.tree.map(lambda x, like: (scale * x).astype(like.dtype), gradients, learned), None
-    # An objective has built a loss of its own on the other values, which takes a second pass.
-    _, pull_back = jax.vjp(lambda learned: _values(function, learned, given), learned)
-    return *pull_back(jax.tree.map(_instantiated, cotangents)), None
+        learned, given = structure.unflatten(arrays)
+        zeros = _map(constrain, jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), learned[1]))
+        (total, of_readout), (others, of_states) = _scan(add, (jnp.zeros(()), zeros), (learned, given))
+        return (total, others), jax.tree.leaves((of_states, of_readout))
 
+    @under_layout
+    def backward(arrays: Sequence[jax.Array], gradients: list[jax.Array], cotangents: Any) -> list[jax.Array]:
+        if not jax.tree.leaves(cotangents[1]):
+            return [cotangents[0] * x for x in gradients]
+        # An objective has built a loss of its own on the other values, which takes a second pass.
+        learned, given = structure.unflatten(arrays)
+        results, pull_back = jax.vjp(lambda learned: _values(function, learned, given), learned)
+        return jax.tree.leaves(pull_back(filled(results, cotangents)))
 
-def _instantiated(x: Any) -> Any:
-    return np.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x
-
-
-_chunked.defvjp(_forward, _backward, symbolic_zeros=True)
+    return Kernel(values, forward, backward, values)(*arrays)

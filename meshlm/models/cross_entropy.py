@@ -1,13 +1,13 @@
-"""The terms of a cross-entropy, with no one-hot labels and one pass over the logits for their gradient."""
+"""The terms of a cross-entropy, for each token."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from meshlm.layers.embedding import MASKED_LOGIT
-from meshlm.mesh import NamedTensor, arange, constrain, lift, take, where
+from meshlm.mesh import NamedTensor, Shape, arange, constrain, full, lift, unstack, where
+from meshlm.mesh.active import backend, ways
+from meshlm.mesh.manual import run_kernel
 
 
 class TokenScores(NamedTuple):
@@ -28,30 +28,27 @@ class TokenScores(NamedTuple):
         return self.label > self.rival
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def token_scores(logits: NamedTensor, labels: NamedTensor, num_ids: int) -> TokenScores:
-    """Scores `labels` under logits over `vocab`, of which the first `num_ids` are real."""
-    vocab = arange("vocab", logits.shape["vocab"])
-    label = take(logits, "vocab", labels)
-    rival = where(vocab == labels, MASKED_LOGIT, logits).max("vocab")
-    top = lift(jnp.maximum)(label, rival)
-    log_normalizer = top + lift(jnp.log)(lift(jnp.exp)(logits - top).sum("vocab"))
-    return TokenScores(label, log_normalizer, where(vocab < num_ids, logits, 0).sum("vocab") / num_ids, rival)
+    """Scores `labels` under logits over `vocab`, of which the first `num_ids` are real.
 
+    `rival` serves only accuracy, and has no gradient. A label past the logits scores NaN.
+    """
+    tokens, size = logits.shape.without("vocab"), logits.shape["vocab"]
+    logits = constrain(logits.transpose(*tokens, "vocab").astype(jnp.float32))
+    kernel = backend().cross_entropy(logits.array)
 
-def _forward(logits: NamedTensor, labels: NamedTensor, num_ids: int) -> tuple[TokenScores, Any]:
-    scores = token_scores(logits, labels, num_ids)
-    return scores, (logits, labels, scores.log_normalizer)
+    def terms(logits: NamedTensor, rows: Shape, first: NamedTensor | int) -> list[NamedTensor]:
+        by_row = [
+            x.broadcast_to(rows).transpose(*rows) for x in (labels - first, full(Shape(), num_ids) - first)
+        ]
+        return unstack(run_kernel(kernel, (logits, *by_row), (*rows, "term")), "term")
 
-
-def _backward(num_ids: int, saved: Any, cotangent: TokenScores) -> tuple[NamedTensor, None]:
-    """`rival` serves only accuracy, and gets no gradient."""
-    logits, labels, log_normalizer = saved
-    vocab = arange("vocab", logits.shape["vocab"])
-    gradient = lift(jnp.exp)(logits - log_normalizer) * cotangent.log_normalizer
-    gradient = gradient + where(vocab == labels, cotangent.label, 0)
-    gradient = gradient + where(vocab < num_ids, cotangent.mean / num_ids, 0)
-    return constrain(gradient.transpose(*logits.names)), None
-
-
-token_scores.defvjp(_forward, _backward)
+    if (shards := ways("vocab") if kernel.per_device else 1) == 1:
+        label, log_normalizer, total, rival = terms(logits, tokens, 0)
+    else:
+        # Each device scores its own ids, and here `vocab` indexes the devices.
+        split = NamedTensor(logits.array.reshape(*tokens.sizes, shards, -1), (*tokens, "vocab", "id"))
+        parts = terms(split, split.shape.without("id"), arange("vocab", shards) * (size // shards))
+        label, total, rival = parts[0].max("vocab"), parts[2].sum("vocab"), parts[3].max("vocab")
+        log_normalizer = lift(lambda x: jax.nn.logsumexp(x, -1), over=["vocab"], out=[])(parts[1])
+    return TokenScores(label + where(labels < size, 0, jnp.nan), log_normalizer, total / num_ids, rival)

@@ -105,7 +105,8 @@ class Model(nnx.Module):
         visible = tokens.visibility(causal=True, open_inputs=self.open_inputs)
         randomness = randomness and randomness.fold("decoder")
         rest = {"memory": memory, "attribute": tokens.attribute, "randomness": randomness, "cache": cache}
-        return Context.over(tokens.segment, tokens.position, visible, path="decoder", **rest)
+        mode = "rows" if cache is None else "prefill"
+        return Context.over(tokens.segment, tokens.position, visible, mode=mode, path="decoder", **rest)
 
     def decode(self, ids: NamedTensor, context: Context) -> NamedTensor:
         """The decoder's final states [batch, length, d_model]."""

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from meshlm.errors import UserError, require_positive
 from meshlm.features import Features, Tokens
+from meshlm.kernels.cross_entropy import MASKED_LOGIT
 from meshlm.layers import with_weights
-from meshlm.layers.embedding import MASKED_LOGIT
 from meshlm.mesh import NamedTensor, arange, constrain, lift, named, where
 from meshlm.models import Model
 from meshlm.models.chunks import sum_over_tokens

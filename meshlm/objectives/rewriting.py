@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from meshlm.decoding import Decoding, generation
+from meshlm.decoding.preparation import prepared
 from meshlm.features import Features
 from meshlm.layers import Randomness, weights_of
 from meshlm.mesh import NamedTensor, arange, constrain, lift, named, take, unsplit, where
@@ -101,8 +102,10 @@ def rewrite(model: Model, features: Features, decoding: Decoding, extra_tokens: 
         example = requests["inputs_example"].select(length=0)
         randomness = Randomness.seeded(decoding.seed).fold("rewriting", step, example)
         search = dataclasses.replace(decoding, max_decode_length=steps).search(eos_id)
-        frozen = generation.prepared(model, jax.lax.stop_gradient(weights_of(model)))
-        found = generation.generate(frozen, search, requests, limit, randomness, steps)
+        frozen = prepared(
+            model, jax.lax.stop_gradient(weights_of(model)), int8=decoding.weight_type == "int8"
+        )
+        found = generation.generate(frozen, search, requests, limit, randomness)
 
     new_length = where(sentence_length > 0, regrouped(found.length), 0)
     return Rewrites(

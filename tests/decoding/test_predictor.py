@@ -7,7 +7,7 @@ from flax import nnx
 from meshlm import layers
 from meshlm.data import Problem, TextFiles, TsvFiles, Vocabularies
 from meshlm.data.vocabularies.vocabulary import IdVocabulary
-from meshlm.decoding import Decoding, Predictor, decoder
+from meshlm.decoding import Decoding, Predictor, batching
 from meshlm.errors import UserError
 from meshlm.mesh import lift, make_layout
 from tests import tiny
@@ -134,7 +134,9 @@ def test_the_length_penalty_counts_new_tokens_and_not_the_prompt():
     assert finished == ranked(0) != ranked(15)
 
 
-def test_the_cache_grows_for_long_outputs_and_rounded_ids_are_never_produced(caplog):
+def test_the_cache_grows_for_long_outputs_and_rounded_ids_are_never_produced(caplog, monkeypatch):
+    monkeypatch.setattr(batching, "_FIRST_STEPS", 2)
+    monkeypatch.setattr(batching, "_FIRST_SLOTS", 2)
     texts = ["4 5"] * 256
     found = [best[0] for best in predictor("causal").stream(texts, temperature=50.0, max_decode_length=36)]
     outputs = [new_ids(each) for each in found]
@@ -163,14 +165,25 @@ def test_an_output_does_not_depend_on_neighbours_batch_size_or_mesh(kind, option
     assert predictor(kind, "batch:2,model:2,length:2").predict(TEXTS, **options) == expected
 
 
-def test_a_batch_that_shrinks_as_rows_end_gives_the_same_outputs():
+@pytest.mark.parametrize(
+    ("kind", "options"), [("encoder_decoder", {"temperature": 3.0}), ("stateful", {"beam_size": 3})]
+)
+def test_lines_that_take_the_rows_of_finished_ones_give_the_same_outputs(kind, options, monkeypatch):
     generator = np.random.default_rng(0)
     texts = [" ".join(map(str, generator.integers(2, 10, 1 + row % 7))) for row in range(32)]
-    options = {"temperature": 3.0, "max_decode_length": 40}
-    expected = predictor("encoder_decoder").predict(texts, batch_size=16, **options)
-    lengths = sorted(len(ids(each)) for each in expected)
-    assert lengths[27] < lengths[-1]
-    assert predictor("encoder_decoder", "batch:2,model:2,length:2").predict(texts, **options) == expected
+    expected = predictor(kind).predict(texts, max_decode_length=40, **options)
+    assert len({len(ids(each)) for each in expected}) > 1
+    advance, live = batching._advance, []
+
+    def counting(model, search, state, live_rows):
+        live.append(int((~state.search.done).sum()))
+        return advance(model, search, state, live_rows)
+
+    monkeypatch.setattr(batching, "_advance", counting)
+    made = predictor(kind, "batch:2,model:2,length:2")
+    assert made.predict(texts, max_decode_length=40, batch_size=8, **options) == expected
+    assert len(live) > 4
+    assert min(live[:-1]) > 4
 
 
 def test_another_seed_gives_other_samples():
@@ -182,10 +195,10 @@ def test_another_seed_gives_other_samples():
 
 def test_lengths_that_round_alike_compile_once():
     predictor("causal").predict(TEXTS[:1], temperature=50.0)
-    before = decoder._begin._cache_size(), decoder._advance._cache_size()
+    before = batching._begin._cache_size(), batching._advance._cache_size()
     for length in range(1, 15):
         predictor("causal").predict([" ".join(["3"] * length)], temperature=50.0)
-    assert (decoder._begin._cache_size(), decoder._advance._cache_size()) == before
+    assert (batching._begin._cache_size(), batching._advance._cache_size()) == before
 
 
 @pytest.mark.parametrize("kind", ["causal", "prefix", "encoder_decoder"])

@@ -10,8 +10,8 @@ import pytest
 from meshlm.decoding.beam_search import BeamSearch
 from meshlm.decoding.sampling import Sampling
 from meshlm.decoding.search import top_ids
+from meshlm.kernels.cross_entropy import MASKED_LOGIT
 from meshlm.layers import Randomness
-from meshlm.layers.embedding import MASKED_LOGIT
 from meshlm.mesh import arange
 
 EOS = 1
@@ -23,7 +23,9 @@ def run_search(search, table, limits):
 
     def one_step(carry, step):
         state, ids = carry
-        state, ids, _ = search.extend(state, jnp.asarray(table)[jnp.arange(rows)[:, None], step, ids], step)
+        state, ids, _ = search.extend(
+            state, jnp.asarray(table)[jnp.arange(rows)[:, None], step, ids], jnp.full(rows, step)
+        )
         return (state, ids), None
 
     def whole():

@@ -1,4 +1,4 @@
-"""Every attention kernel against plain attention, which other tests hold to NumPy and to reference models."""
+"""Which kernel an attention layer gets, and that the layer computes the same with each, on any mesh."""
 
 import dataclasses
 import logging
@@ -11,16 +11,18 @@ import pytest
 
 from meshlm import layers
 from meshlm.features import Visibility
-from meshlm.layers.kernels import choice, pallas
-from meshlm.layers.kernels.blockwise import _in_blocks, _Queries, visited_blocks
-from meshlm.layers.kernels.operands import Options, Side
+from meshlm.kernels import choice
+from meshlm.kernels.attention import Operands, Options
+from meshlm.kernels.blockwise import in_blocks, visited_blocks
+from meshlm.kernels.gpu import flash
+from meshlm.layers import attending
 from meshlm.mesh import Layout, active, arange, make_layout, named
 from meshlm.optimizers import SGD
 from meshlm.training import Optimization, TrainStep
 from tests import tiny
 
 D_MODEL = 8
-WITH_FLASH = pytest.mark.skipif(not pallas.has_flash(), reason="needs a JAX that ships flash attention")
+WITH_FLASH = pytest.mark.skipif(not flash.has_flash(), reason="needs a JAX that ships flash attention")
 
 
 def by_token(array):
@@ -86,7 +88,7 @@ def results(*arguments, layout=None, **options):
 
 @pytest.fixture
 def messages(caplog, monkeypatch):
-    choice._announce.cache_clear()
+    attending._announce.cache_clear()
     monkeypatch.setattr(logging.getLogger("meshlm"), "propagate", True)
     with caplog.at_level(logging.INFO, "meshlm"):
         yield lambda: list(dict.fromkeys(caplog.messages))
@@ -95,10 +97,10 @@ def messages(caplog, monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "length", "mask", "options"),
     [
-        ("blockwise", 22, "causal", {"dropout_rate": 0.3, "num_memory_heads": 1, "d_value": 4}),
-        ("blockwise", 22, "prefix", {"positions": "relative", "score_cap": 2.0}),
+        ("auto", 22, "causal", {"dropout_rate": 0.3, "num_memory_heads": 1, "d_value": 4}),
+        ("auto", 22, "prefix", {"positions": "relative", "score_cap": 2.0}),
+        ("auto", 22, "full", {"layer": layers.CrossAttention, "dropout_rate": 0.3}),
         ("blockwise", 22, "full", {"window": 6, "positions": "rotary"}),
-        ("blockwise", 22, "full", {"layer": layers.CrossAttention, "dropout_rate": 0.3}),
         ("splash", 256, "causal", {"score_cap": 2.0, "num_memory_heads": 1}),
         ("splash", 256, "prefix", {"window": 40}),
         pytest.param("flash", 256, "prefix", {}, marks=WITH_FLASH),
@@ -107,11 +109,12 @@ def messages(caplog, monkeypatch):
 def test_a_kernel_gives_the_outputs_and_gradients_of_plain_attention(kernel, length, mask, options, messages):
     found = results(kernel, length, mask, block_size=4 if length < 128 else 128, **options)
     tiny.assert_trees_close(found, results("plain", length, mask, **options), 2e-5)
-    assert ["interprets" in message for message in messages()] == [True] * (kernel != "blockwise")
+    assert ["interprets" in message for message in messages()] == [True] * (kernel in ("splash", "flash"))
 
 
 @pytest.mark.parametrize(
-    ("kernel", "length"), [("blockwise", 22), ("splash", 128), pytest.param("flash", 128, marks=WITH_FLASH)]
+    ("kernel", "length"),
+    [("auto", 22), ("blockwise", 22), ("splash", 128), pytest.param("flash", 128, marks=WITH_FLASH)],
 )
 def test_in_bfloat16_a_kernel_is_about_as_exact_as_plain_attention(kernel, length):
     def error(kernel):
@@ -126,6 +129,7 @@ def test_in_bfloat16_a_kernel_is_about_as_exact_as_plain_attention(kernel, lengt
     ("kernel", "length", "mesh", "options"),
     [
         ("auto", 24, "length:4,model:2", {"dropout_rate": 0.3, "positions": "relative", "block_size": 4}),
+        ("blockwise", 24, "length:2", {"num_memory_heads": 1, "block_size": 4}),
         ("splash", 128, "batch:2,model:2", {}),
     ],
 )
@@ -142,10 +146,11 @@ def test_kernels_on_a_mesh_gather_no_keys(kernel, length, mesh, options):
     assert any(" collective-permute(" in line for line in lines) == ("length" in mesh)
 
 
-def test_blockwise_memory_grows_with_the_length_and_not_its_square():
+@pytest.mark.parametrize("cpu_kernels", ["auto", "xla"])
+def test_memory_grows_with_the_length_and_not_its_square(cpu_kernels):
     def scratch(kernel, length):
         function, arguments = traced(kernel, length)
-        with tiny.one_device().active():
+        with make_layout("batch:1", cpu_kernels=cpu_kernels).active():
             return function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
     assert scratch("auto", 2048) < 2 * 2048 * 2048 * 4 / 4 < scratch("plain", 2048) / 4
@@ -158,14 +163,13 @@ def test_blocks_are_skipped_exactly_when_one_row_masks_all_their_pairs(causal, w
     mask = (segment == segment[:, None]) & ((offset <= 0) | (not causal)) & (abs(offset) < (window or 30))
     expected = np.pad(mask, (0, 2)).reshape(8, 4, 8, 4).any((1, 3))
 
-    def side(along):
-        tokens = Side(named(jnp.asarray(segment[None]), "batch", along), arange(along, 30))
-        return _in_blocks(_Queries(None, tokens), along, 4).side
-
-    options = Options(
-        causal=causal, window=window, score_cap=None, dropout_rate=0, block_size=4, ring=None, platform="cpu"
+    options, groups, places = (
+        Options(causal=causal, window=window, block_size=4),
+        segment[None],
+        np.arange(30),
     )
-    found = visited_blocks(options, side("length"), side("memory_length")).array
+    x = Operands(None, None, None, None, groups, groups, places, places)
+    found = visited_blocks(options, in_blocks(options, x))
     np.testing.assert_array_equal(found, expected)
 
 
@@ -181,7 +185,7 @@ def lowered_for(platform, monkeypatch, *arguments, layout=None, **options):
     monkeypatch.setattr(Layout, "platform", platform)
     function, given = traced("auto", *arguments, **options)
     with (layout or tiny.one_device()).active():
-        assert active.platform() == platform
+        assert active.backend().platform == platform
         return function.trace(*given).lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text()
 
 
@@ -209,7 +213,7 @@ def test_a_gpu_that_triton_refuses_gets_another_kernel(monkeypatch, messages):
 
 
 def test_a_jax_without_flash_attention_gets_another_kernel(monkeypatch, messages):
-    monkeypatch.setattr(pallas, "has_flash", lambda: False)
+    monkeypatch.setattr(flash, "has_flash", lambda: False)
     assert "triton" not in lowered_for("gpu", monkeypatch, 256)
     assert "which lacks it" in messages()[0]
 

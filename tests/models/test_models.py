@@ -7,8 +7,8 @@ import pytest
 from meshlm import layers
 from meshlm.data import pack
 from meshlm.errors import UserError
-from meshlm.layers.kernels import pallas
-from meshlm.layers.kernels.choice import KERNELS
+from meshlm.kernels.choice import Backend
+from meshlm.kernels.gpu.flash import has_flash
 from meshlm.mesh import arange
 from meshlm.objectives import Likelihood, Step
 from tests import tiny
@@ -54,17 +54,19 @@ def test_an_example_has_the_same_logits_packed_or_alone(make, keys, start, lengt
     np.testing.assert_allclose(packed[start : start + length], alone[:length], atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", ["auto", "plain", "blockwise", "splash", "flash"])
 def test_packing_is_invisible_on_every_kernel(kernel, monkeypatch):
-    if kernel == "flash" and not pallas.has_flash():
+    if kernel == "flash" and not has_flash():
         pytest.skip("needs a JAX that ships flash attention")
-    monkeypatch.setitem(KERNELS, kernel, mock.Mock(wraps=KERNELS[kernel]))
+    made = mock.create_autospec(Backend.attention, side_effect=Backend.attention)
+    monkeypatch.setattr(Backend, "attention", made)
     model = tiny.language_model(num_layers=1, attention={"kernel": kernel, "num_heads": 1, "d_kv": 16})
     both, second = (pack(examples, {"targets": 128}) for examples in (PAIRS, PAIRS[1:]))
     assert both["targets"][0, :7].tolist() == [5, 6, 1, 7, 8, 9, 1]
     batch = {key: np.concatenate([both[key], second[key]]) for key in both}
     packed, alone = tiny.logits_function(model)(batch)
-    assert KERNELS[kernel].called
+    by_default = "native" if made.call_args.args[0].native else "plain"
+    assert made.call_args.args[1] == (by_default if kernel == "auto" else kernel)
     np.testing.assert_allclose(packed[3:7], alone[:4], atol=1e-5, rtol=0)
 
 

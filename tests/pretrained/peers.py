@@ -10,7 +10,8 @@ from meshlm.config.assembly import Settings
 from meshlm.config.checkpoint_sources import from_pretrained, open_pretrained
 from meshlm.config.run import Run
 from meshlm.decoding import Decoding
-from meshlm.decoding.decoder import Decoder, Request
+from meshlm.decoding.decoder import Decoder
+from meshlm.decoding.requests import Request
 from meshlm.layers import with_weights
 
 ONE_DEVICE = "mesh_shape = 'batch:1'"

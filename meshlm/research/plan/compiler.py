@@ -61,7 +61,8 @@ def compile_step(subject: Subject) -> Compiled:
     """Compiles for the subject's topology, or if it has none, for this machine's devices."""
     planned = subject.layout
     texts = map(write_pairs, (planned.mesh_shape.items(), planned.rules, planned.parameter_rules))
-    layout = make_layout(*texts, devices=tpu_devices(subject.topology) if subject.topology else None)
+    devices = tpu_devices(subject.topology) if subject.topology else None
+    layout = make_layout(*texts, devices=devices, cpu_kernels=subject.cpu_kernels)
     _logger.info("Compiling the step for %s. This can take minutes.", subject.topology or "this machine")
     step = subject.step(layout)
     lowered = step.trace(subject.batch(layout)).lower()

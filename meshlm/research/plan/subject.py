@@ -16,6 +16,7 @@ from meshlm.data import SentencePiece, Vocabularies, Vocabulary, Words
 from meshlm.data.transfer.dataset import CODE_PREFIXED
 from meshlm.data.vocabularies.vocabulary import IdVocabulary
 from meshlm.errors import UserError, require_positive
+from meshlm.kernels.choice import CpuKernels
 from meshlm.mesh import Layout, NamedTensor, Shape
 from meshlm.mesh.rules import Rules, fit_mesh_shape, parse_mesh_shape, parse_rules
 from meshlm.mesh.topologies import Topology, parse_topology
@@ -44,6 +45,7 @@ class Subject:
     features: dict[str, Shape]
     total_steps: int
     assumptions: tuple[str, ...] = ()
+    cpu_kernels: CpuKernels = "auto"
 
     @property
     def batch_size(self) -> int:
@@ -99,6 +101,7 @@ def subject_of(run: Run, vocabulary_size: int | None = None, *, mesh: Shape | No
         # Schedules need it, and no shape depends on it.
         total_steps=experiment.timetable.total_steps(lambda epoch: 1000),
         assumptions=tuple(assumptions),
+        cpu_kernels=experiment.cpu_kernels,
     )
 
 

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from meshlm.decoding import Decoding
-from meshlm.decoding.decoder import Decoder, Request
+from meshlm.decoding.decoder import Decoder
+from meshlm.decoding.requests import Request
 from meshlm.errors import UserError
 from meshlm.layers import Weights, weights_of
-from meshlm.mesh import Layout, make_layout, unstack
+from meshlm.mesh import Layout, unstack
 from meshlm.mesh.rules import parse_mesh_shape
 from meshlm.research.verify.subject import LENGTH, NUM_IDS, ROWS, STEP, LayoutStrings, Pass, Subject
 from meshlm.training import CheckpointStore, TrainState, TrainStep
@@ -76,7 +77,7 @@ def decoding(subject: Subject) -> str:
     ]
     # With no EOS every output runs to the limit. A beam makes the cache follow its hypotheses.
     decoder = Decoder(subject.model, subject.one_device, eos_id=-1)
-    decoder.use(subject.placed(subject.one_device))
+    decoder.use(dict(subject.placed(subject.one_device)))
     found = decoder.generate(requests, Decoding(beam_size=2, n_best=2, max_decode_length=8))
     outputs = [(example, each) for example, best in zip(examples, found, strict=True) for each in best]
     if len(outputs) < ROWS:
@@ -99,7 +100,7 @@ def layouts(subject: Subject) -> str:
         raise Unchecked("There is only one device.")
     standard = next(layout for each in _STANDARD_LAYOUTS if (layout := _if_legal(subject, each)))
     too_large = math.prod(parse_mesh_shape(subject.layout[0]).values()) > jax.local_device_count()
-    own = standard if too_large else make_layout(*subject.layout)
+    own = standard if too_large else subject.make_layout(subject.layout)
     tried = [standard] if _splits(own) <= _splits(standard) else [standard, own]
     names = [" ".join(sorted(_splits(layout))) for layout in tried]
     for layout, name in zip(tried, names, strict=True):
@@ -110,7 +111,7 @@ def layouts(subject: Subject) -> str:
 
 def _if_legal(subject: Subject, strings: LayoutStrings) -> Layout | None:
     try:
-        layout = make_layout(*strings)
+        layout = subject.make_layout(strings)
         layout.stored_shardings(weights_of(subject.model))
     except UserError:
         return None

@@ -84,4 +84,5 @@ def subject_of(config: Config) -> Subject:
         paired="inputs" in problem.lengths,
         labelled=problem.attributes is not None,
         layout=(write_pairs(axes), experiment.layout_rules, experiment.parameter_layout_rules),
+        cpu_kernels=experiment.cpu_kernels,
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from meshlm.data.packing import Batch, pack
 from meshlm.features import Features
+from meshlm.kernels.choice import CpuKernels
 from meshlm.layers import Randomness, Weights, initial_weights, weights_of, with_weights
 from meshlm.mesh import Layout, NamedTensor, make_layout
 from meshlm.models import Model
@@ -51,6 +52,7 @@ class Subject:
         labelled: whether they have attributes.
         layout: the run's own, on a small mesh.
         removed: layers that pass their input on unchanged.
+        cpu_kernels: the run's own.
     """
 
     build: Callable[[], tuple[Model, Optimization]]
@@ -58,6 +60,7 @@ class Subject:
     labelled: bool = False
     layout: LayoutStrings = ("batch:1", "", "")
     removed: Collection[Part] = ()
+    cpu_kernels: CpuKernels = "auto"
 
     def rebuilt(self, removed: Collection[Part] = ()) -> "Subject":
         """The same, built anew, and with these layers taken out too."""
@@ -85,7 +88,10 @@ class Subject:
 
     @functools.cached_property
     def one_device(self) -> Layout:
-        return make_layout("batch:1", "")
+        return self.make_layout(("batch:1", "", ""))
+
+    def make_layout(self, strings: LayoutStrings) -> Layout:
+        return make_layout(*strings, cpu_kernels=self.cpu_kernels)
 
     @functools.cached_property
     def weights(self) -> Weights:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from typing import Any
 
 from etils import epath
@@ -83,11 +84,9 @@ class TensorBoard(Reporter):
 
     def report(self, loop: Loop, split: str, metrics: dict[str, Any]) -> None:
         if self._writer is None:
-            from tensorboardX import SummaryWriter
-
             local, self._store = loop.cleanup.enter_context(appendable(self.folder))
             # The purge hides what a killed run logged after its last checkpoint.
-            writer = SummaryWriter(str(local), purge_step=self._first_step, flush_secs=10)
+            writer = _summary_writer()(str(local), purge_step=self._first_step, flush_secs=10)
             self._writer = loop.cleanup.enter_context(writer)
         texts, loop.texts = loop.texts, {}
         for name, value in (metrics | texts).items():
@@ -95,6 +94,17 @@ class TensorBoard(Reporter):
             add(f"{split}/{name}", value, loop.progress.step)
         self._writer.flush()
         self._store()
+
+
+def _summary_writer() -> Any:
+    """tensorboardX imports any PyTorch that is installed, for an annotation. That takes seconds and 200 MB."""
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        from tensorboardX import SummaryWriter
+    finally:
+        if hidden:
+            del sys.modules["torch"]
+    return SummaryWriter
 
 
 class SavedOutputs(Callback):

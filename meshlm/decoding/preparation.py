@@ -1,0 +1,134 @@
+"""Puts a model's weights, once, in the form that every step of decoding reads."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from meshlm.layers import (
+    CrossAttention,
+    Embedding,
+    FeedForward,
+    LayerStack,
+    Linear,
+    SelfAttention,
+    Weight,
+    Weights,
+    weights_of,
+)
+from meshlm.layers.prepared import Cast, PackedMatrix, Prepared
+from meshlm.mesh import Layout, NamedTensor, constrain, is_named, unstack
+from meshlm.mesh.active import active_layout, backend, ways
+from meshlm.models import Model
+
+# Gathered weights may take this share of a device's memory. The rest is for the cache, and any training state.
+_SHARE_FOR_WEIGHTS = 1 / 3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """`inputs` and `outputs` are empty unless the weight is a matrix that decoding multiplies by."""
+
+    dtype: str = "float32"
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    int8: bool = False
+    gather: bool = False
+
+
+def prepared(model: Model, weights: Weights, *, int8: bool = False, gather: bool = False) -> Model:
+    """The model with these weights: split by block, cast to its type, and packed for the native kernels.
+
+    Each weight is taken out of `weights` as it is converted, so that they need not all be held twice.
+
+    Args:
+        int8: quantize the matrices of attention, of feed-forward layers and of the logits.
+        gather: undo the parameter rules of the active layout now, and not at each use.
+    """
+    model = nnx.clone(model)
+    forms = _forms(model)
+
+    def converted(path: tuple[Any, ...], declared: Weight, by_block: bool) -> Any:
+        form = forms.get(id(declared), _Form())
+        form = dataclasses.replace(form, int8=int8 and bool(form.inputs), gather=gather)
+        x = weights.pop("/".join(map(str, path)))
+        # Waiting frees this weight before the next one's copy is made.
+        return x if form == _Form() and not by_block else jax.block_until_ready(_convert(x, form, by_block))
+
+    stacks = {
+        (*path, "blocks"): each for path, each in nnx.iter_modules(model) if isinstance(each, LayerStack)
+    }
+    blocks: dict[tuple[Any, ...], dict[str, Any]] = {path: {} for path in stacks}
+    for path, declared in nnx.to_flat_state(nnx.state(model, Weight)):
+        stack = next((each for each in stacks if path[: len(each)] == each), None)
+        if stack is None:
+            declared.set_value(converted(path, declared, False))
+        else:
+            blocks[stack]["/".join(map(str, path[len(stack) :]))] = converted(path, declared, True)
+    for path, each in stacks.items():
+        each.separate(blocks[path])
+    return model
+
+
+def restored(ready: Model, model: Model) -> Weights:
+    """The weights of `model` that a prepared copy of it holds, in float32 again."""
+    found: dict[str, list[NamedTensor]] = {}
+    for path, weight in nnx.to_flat_state(nnx.state(ready, Weight)):
+        parts = (part for part, before in zip(path, (None, *path), strict=False) if before != "blocks")
+        found.setdefault("/".join(map(str, parts)), []).append(weight.read())
+    return {
+        path: NamedTensor(jnp.stack([x.array for x in found[path]]).reshape(like.shape.sizes), like.names)
+        for path, like in weights_of(model).items()
+    }
+
+
+def fits_gathered(model: Model, layout: Layout) -> bool:
+    """Whether the layout has weights to gather, and each device has room for them."""
+    if not layout.splits_weights:
+        return False
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    shards = (layout.sharding(x.shape).shard_shape(x.shape.sizes) for x in weights_of(model).values())
+    size = sum(map(math.prod, shards)) * jnp.dtype(model.dtype).itemsize
+    return limit is None or size <= limit * _SHARE_FOR_WEIGHTS
+
+
+def _forms(model: Model) -> dict[int, _Form]:
+    """The weights that are known to be read in the model's type. Any other stays in float32."""
+    forms, maps = {}, []
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, SelfAttention | CrossAttention | FeedForward | Embedding):
+            maps += [each for each in vars(module).values() if isinstance(each, Linear)]
+    for each in maps:
+        forms[id(each.kernel)] = _Form(model.dtype, each.inputs, each.outputs)
+    if model.embedding.output is None:
+        table = model.embedding.table
+        # These embeddings are scaled before they are cast.
+        dtype = "float32" if model.embedding.scaling == "inputs" else model.dtype
+        forms[id(table)] = _Form(dtype, table.get_value().shape.without("vocab").names, ("vocab",))
+    return forms
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _convert(x: NamedTensor, form: _Form, by_block: bool) -> Any:
+    return [_converted(each, form) for each in unstack(x, "layers")] if by_block else _converted(x, form)
+
+
+def _converted(x: NamedTensor, form: _Form) -> NamedTensor | Prepared:
+    def placed(x: NamedTensor) -> NamedTensor:
+        return constrain(x, stored=not form.gather)
+
+    if not form.inputs:
+        return Cast(placed(x)) if form.gather else placed(x)
+    layout = active_layout()
+    whole = all(ways(name) == 1 for name in x.names) and (
+        form.gather or not (layout and layout.splits_weights)
+    )
+    x = x if form.int8 else x.astype(form.dtype)
+    if backend().native and whole and set(x.names) == {*form.inputs, *form.outputs}:
+        return PackedMatrix.of(placed(x), form.inputs, int8=form.int8)
+    found = Cast.quantized(x, form.inputs, form.outputs) if form.int8 else Cast(x)
+    return jax.tree.map(placed, found, is_leaf=is_named)

@@ -1,0 +1,142 @@
+"""What every attention kernel is given, and plain attention, which is their reference."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from meshlm.kernels import product
+from meshlm.kernels.dropout import dropout
+from meshlm.kernels.kernel import Kernel
+
+HIDDEN = -1e30
+"""The score of a pair that is masked. It is finite so that differences stay finite."""
+
+
+class Operands(NamedTuple):
+    """The result is [batch, queries, heads, size]. A query that sees no key gets zeros.
+
+    Who sees whom is given by groups and places, or else by `mask`.
+
+    Attributes:
+        query: [batch, queries, heads, size].
+        key, value: [batch, keys, key heads, size]. Each key head serves an equal run of the query heads.
+        offset_bias: [heads, offsets], added to scores. Its middle entry is for a key at the query's place.
+        query_group, key_group: [batch, queries or keys]. A token sees only its own group.
+        query_place, key_place: [queries or keys], consecutive indices in a row that devices may share.
+        is_open: [batch, keys], those that a causal mask does not hide from earlier queries.
+        query_counter, key_counter: [batch, queries, heads] and [keys]. Their sum keys a pair's dropout.
+        mask: [batch, queries, keys].
+        pair_bias: [batch or 1, queries or 1, heads, keys], added to scores.
+        mix_scores, mix_probabilities: [heads, heads], the mixtures of talking heads.
+    """
+
+    query: Any
+    key: Any
+    value: Any
+    offset_bias: Any = None
+    query_group: Any = None
+    key_group: Any = None
+    query_place: Any = None
+    key_place: Any = None
+    is_open: Any = None
+    query_counter: Any = None
+    key_counter: Any = None
+    mask: Any = None
+    pair_bias: Any = None
+    mix_scores: Any = None
+    mix_probabilities: Any = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """What is known when tracing.
+
+    Attributes:
+        scale: multiplies the products of queries and keys.
+        causal, window: limits on the places that a query sees. They do not apply to a `mask`.
+        score_cap: squeezes scores to within ± this, before any bias.
+        block_size: the queries and keys of one block, or None for the kernel's own choice.
+        ring: the mesh axis along which the keys are split, if they are.
+    """
+
+    scale: float = 1.0
+    causal: bool = False
+    window: int | None = None
+    score_cap: float | None = None
+    dropout_rate: float = 0.0
+    block_size: int | None = None
+    ring: str | None = None
+
+
+Multiply = Callable[[product.Product, jax.Array, jax.Array], jax.Array]
+
+# b: batch, q: queries, k: keys, h: key heads, g: the query heads of one key head, d: size.
+_SCORES = product.Product(tuple("bqhgd"), tuple("bkhd"), tuple("bhgqk"))
+_ATTENDED = product.Product(tuple("bhgqk"), tuple("bkhd"), tuple("bqhgd"))
+
+
+def scores(options: Options, x: Operands, multiply: Multiply = product.reference) -> jax.Array:
+    """Float32 [batch, heads, queries, keys], before the mask."""
+    batch, queries, heads, size = x.query.shape
+    query = x.query if options.scale == 1 else x.query * options.scale
+    found = multiply(_SCORES, query.reshape(batch, queries, x.key.shape[2], -1, size), x.key)
+    found = found.reshape(batch, heads, queries, -1)
+    if options.score_cap is not None:
+        found = jnp.tanh(found / options.score_cap) * options.score_cap
+    found = _mixed(found, x.mix_scores)
+    if x.offset_bias is not None:
+        reach = x.offset_bias.shape[1] // 2
+        found += x.offset_bias[:, jnp.clip(x.key_place - x.query_place[:, None], -reach, reach) + reach]
+    return found if x.pair_bias is None else found + x.pair_bias.swapaxes(1, 2)
+
+
+def visible(options: Options, x: Operands) -> jax.Array:
+    """[batch, 1, queries, keys]."""
+    if x.mask is not None:
+        return x.mask[:, None]
+    offset = x.key_place - x.query_place[:, None]
+    mask = x.query_group[:, :, None] == x.key_group[:, None]
+    if options.causal:
+        mask &= offset <= 0 if x.is_open is None else (offset <= 0) | x.is_open[:, None]
+    if options.window is not None:
+        mask &= abs(offset) < options.window
+    return mask[:, None]
+
+
+def weighted_values(
+    options: Options, x: Operands, weights: jax.Array, multiply: Multiply = product.reference
+) -> jax.Array:
+    """Float32 [batch, queries, heads, size], from weights shaped like the scores, which get dropout."""
+    batch, heads, queries, keys = weights.shape
+    if options.dropout_rate:
+        counter = x.query_counter.swapaxes(1, 2)[..., None] + x.key_counter
+        weights = dropout(weights, counter, options.dropout_rate)
+    weights = weights.astype(x.value.dtype).reshape(batch, x.key.shape[2], -1, queries, keys)
+    return multiply(_ATTENDED, weights, x.value).reshape(batch, queries, heads, -1)
+
+
+def plain(
+    options: Options,
+    multiply: Multiply = product.reference,
+    constrain: Callable[[jax.Array], jax.Array] = lambda scores: scores,
+) -> Kernel:
+    """Holds the scores of all pairs. `constrain` tells the compiler how those are split over devices."""
+
+    def attend(*operands: Any) -> jax.Array:
+        x = Operands(*operands)
+        mask = visible(options, x)
+        probabilities = jax.nn.softmax(jnp.where(mask, constrain(scores(options, x, multiply)), HIDDEN))
+        attended = weighted_values(
+            options, x, constrain(_mixed(probabilities, x.mix_probabilities)), multiply
+        )
+        # With every key hidden, the softmax would spread evenly over the other examples of the row.
+        return jnp.where(mask.any(-1).swapaxes(1, 2)[..., None], attended.astype(x.query.dtype), 0)
+
+    return Kernel(attend)
+
+
+def _mixed(x: jax.Array, mixture: jax.Array | None) -> jax.Array:
+    return x if mixture is None else jnp.einsum("bhqk,hm->bmqk", x, mixture)

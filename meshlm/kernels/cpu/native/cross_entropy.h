@@ -1,0 +1,64 @@
+// The terms of a cross-entropy and their gradient. Each reads a row of logits from memory once.
+#pragma once
+
+#include <cmath>
+
+#include "call.h"
+
+namespace meshlm {
+
+// Operands: logits [rows, ids], and for each row its label and how many of its ids are real.
+// Result: [rows, 4], the label's logit, the log of the softmax's denominator, the sum of the real logits, and
+// the highest logit but the label's. A label outside the row has the logit kHidden.
+inline void CrossEntropyForward(const Call& call) {
+  auto logits = call.Operand(0);
+  const int32_t *labels = call.Operand<int32_t>(1).data, *counts = call.Operand<int32_t>(2).data;
+  float* terms = call.Result(0).data;
+  Index rows = logits.shape[0], ids = logits.shape[1];
+  call.Parallel(CeilDiv(rows, 4), 32 * rows * ids, [&](Index task) {
+    for (Index row = 4 * task; row < std::min(rows, 4 * task + 4); ++row) {
+      const float* x = logits.data + row * ids;
+      Index label = labels[row] >= 0 && labels[row] < ids ? labels[row] : ids;
+      Floats highest = Splat(kHidden), sum{}, total{};
+      EachVector(label, [&](Lanes lanes) { highest = Max(highest, lanes.Read(x, kHidden)); });
+      EachVector(ids - label - 1,
+                 [&](Lanes lanes) { highest = Max(highest, lanes.Read(x + label + 1, kHidden)); });
+      float own = label < ids ? x[label] : kHidden, rival = Largest(highest), top = std::max(own, rival);
+      EachVector(std::clamp<Index>(counts[row], 0, ids), [&](Lanes lanes) { sum += lanes.Read(x); });
+      EachVector(ids, [&](Lanes lanes) {
+        __builtin_prefetch(x + ids + lanes.at, 0, 2);
+        total += Exp(lanes.Read(x, 2 * kHidden) - top);
+      });
+      float found[] = {own, top + std::log(Sum(total)), Sum(sum), rival};
+      std::copy_n(found, 4, terms + 4 * row);
+    }
+  });
+}
+
+// Further operands: the terms and their cotangent. The gradient may overwrite the logits.
+inline void CrossEntropyBackward(const Call& call) {
+  auto logits = call.Operand(0);
+  const int32_t *labels = call.Operand<int32_t>(1).data, *counts = call.Operand<int32_t>(2).data;
+  const float *terms = call.Operand(3).data, *cotangent = call.Operand(4).data;
+  float* gradient = call.Result(0).data;
+  Index rows = logits.shape[0], ids = logits.shape[1];
+  call.Parallel(CeilDiv(rows, 4), 32 * rows * ids, [&](Index task) {
+    for (Index row = 4 * task; row < std::min(rows, 4 * task + 4); ++row) {
+      float log_total = terms[4 * row + 1], of_log_total = cotangent[4 * row + 1];
+      auto write = [&](Index first, Index count, float of_sum) {
+        const float* from = logits.data + row * ids + first;
+        float* to = gradient + row * ids + first;
+        EachVector(count, [&](Lanes lanes) {
+          __builtin_prefetch(from + lanes.at + 512, 0, 2);
+          lanes.Write(to, Exp(lanes.Read(from, kHidden) - log_total) * of_log_total + of_sum);
+        });
+      };
+      Index real = std::clamp<Index>(counts[row], 0, ids);
+      write(0, real, cotangent[4 * row + 2]);
+      write(real, ids - real, 0);
+      if (labels[row] >= 0 && labels[row] < ids) gradient[row * ids + labels[row]] += cotangent[4 * row];
+    }
+  });
+}
+
+}  // namespace meshlm

@@ -1,0 +1,99 @@
+// Batched matrix products, with either operand transposed, and a bias and ReLU on the way out.
+#pragma once
+
+#include "call.h"
+#include "tiles.h"
+
+namespace meshlm {
+
+// One task's part of the result. Its share of B, and with a transposed A of that too, stays in the L2 cache.
+inline void ProductBlock(Matrix a, Matrix b, Output c, Index rows, Index columns, Index depth) {
+  thread_local Scratch<> packed_b, packed_a;
+  // Rows a power of two apart would compete for the same few lines of the cache.
+  Index a_step = RoundUp(rows, 16) | 16;
+  for (Index first = 0; first < depth; first += kDepth) {
+    Index terms = std::min(kDepth, depth - first);
+    float* panels = packed_b.Get(terms * RoundUp(columns, kPanel));
+    Pack(b.From(first, 0), panels, terms, columns);
+    Matrix block = a.From(0, first);
+    if (a.column_step != 1) {
+      float* copy = packed_a.Get(terms * a_step);
+      for (Index k = 0; k < terms; ++k)
+        std::memcpy(copy + k * a_step, block.From(0, k).data, rows * sizeof(float));
+      block = {copy, 1, a_step};
+    }
+    bool last = first + terms == depth;
+    Multiply(block, panels, {c.data, c.row_step, first > 0, last ? c.bias : nullptr, last && c.relu}, rows,
+             columns, terms);
+  }
+}
+
+// Operands: left [batch, rows, depth], right [batch, depth, columns] and an optional bias [columns].
+inline void Product(const Call& call) {
+  auto left = call.Operand(0), right = call.Operand(1);
+  auto result = call.Result(0);
+  bool left_transposed = call.Option("left_transposed"), right_transposed = call.Option("right_transposed");
+  Index batch = result.shape[0], rows = result.shape[1], columns = result.shape[2];
+  Index depth = left.shape[left_transposed ? 1 : 2], work = batch * rows * RoundUp(columns, kLanes) * depth;
+  Output out{result.data, columns, false, call.Operand(2).data, call.Option("relu") != 0};
+
+  // Blocks are as large as the cache allows, and then halved until each thread has an equal number or many.
+  Index down = CeilDiv(rows, left_transposed ? 264 : 528), across = CeilDiv(columns, 4 * kPanel);
+  for (Index threads = call.Threads(work);
+       batch * down * across % threads && batch * down * across < 4 * threads;) {
+    if (rows / down >= columns / across && rows / down >= 2 * kTileRows) {
+      ++down;
+    } else if (columns / across >= 2 * kPanel) {
+      ++across;
+    } else {
+      break;
+    }
+  }
+  Index panels = CeilDiv(columns, kPanel);
+  call.Parallel(batch * down * across, work, [&](Index task) {
+    Index item = task / (down * across), i = task / across % down, j = task % across;
+    Index row = rows * i / down, column = panels * j / across * kPanel;
+    Index height = rows * (i + 1) / down - row,
+          width = std::min(columns, panels * (j + 1) / across * kPanel) - column;
+    Matrix a{left.data + item * rows * depth, depth, 1}, b{right.data + item * depth * columns, columns, 1};
+    if (left_transposed) a = {a.data, 1, rows};
+    if (right_transposed) b = {b.data, 1, depth};
+    ProductBlock(a.From(row, 0), b.From(0, column), out.From(item * rows + row, column), height, width,
+                 depth);
+  });
+}
+
+// Operands: x [rows, columns], and optionally a ReLU's output, where x counts as zero unless that is
+// positive. Results: with a ReLU, what is left of x, which may overwrite it. Then the sum of each column.
+inline void ColumnSums(const Call& call) {
+  constexpr Index kRowsAtOnce = 64;
+  auto x = call.Operand(0);
+  const float* activated = call.Operand(1).data;
+  float *masked = call.Result(0).data, *sums = call.Result(1).data;
+  Index rows = x.shape[0], columns = x.shape[1], work = 16 * rows * columns;
+  Index width = RoundUp(CeilDiv(columns, call.Threads(work)), kPanel);
+  call.Parallel(CeilDiv(columns, width), work, [&](Index task) {
+    Index first = task * width, count = std::min(width, columns - first);
+    thread_local Scratch<> scratch;
+    float* part = scratch.Get(count);
+    std::fill_n(sums + first, count, 0.f);
+    for (Index top = 0; top < rows; top += kRowsAtOnce) {
+      std::fill_n(part, count, 0.f);
+      for (Index row = top; row < std::min(rows, top + kRowsAtOnce); ++row) {
+        EachVector(count, [&, at = row * columns + first](Lanes lanes) {
+          __builtin_prefetch(x.data + at + 2 * columns + lanes.at);
+          Floats values = lanes.Read(x.data + at);
+          if (activated) {
+            __builtin_prefetch(activated + at + 2 * columns + lanes.at);
+            values = lanes.Read(activated + at) > 0.f ? values : Floats{};
+            lanes.Write(masked + at, values);
+          }
+          lanes.Write(part, lanes.Read(part) + values);
+        });
+      }
+      for (Index j = 0; j < count; ++j) sums[first + j] += part[j];
+    }
+  });
+}
+
+}  // namespace meshlm

@@ -1,0 +1,160 @@
+// The core of every product: C = A B on one thread, a tile of registers at a time.
+//
+// B is packed in panels of 64 columns, [panel][depth][64]. A is read where it lies, an element at a time.
+// Each element of C is one running sum in order of depth, so the tiling does not change it.
+#pragma once
+
+#include <type_traits>
+
+#include "vectors.h"
+
+namespace meshlm {
+
+constexpr Index kPanel = 64;
+constexpr Index kDepth = 256;  // Longer sums are taken in blocks of this many terms.
+constexpr int kTileRows = 6;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kTileVectors = 4;  // 24 sums in 32 registers.
+#else
+constexpr int kTileVectors = 2;  // 12 sums in 16 registers.
+#endif
+constexpr Index kTileColumns = kTileVectors * kLanes;
+
+// A view in which one of the two steps is 1.
+struct Matrix {
+  const float* data;
+  Index row_step, column_step;
+
+  Matrix From(Index row, Index column) const {
+    return {data + row * row_step + column * column_step, row_step, column_step};
+  }
+  Matrix Transposed() const { return {data, column_step, row_step}; }
+};
+
+// Where a product goes, and what is done to it on the way: relu(bias + old value + product).
+struct Output {
+  float* data;
+  Index row_step;
+  bool add = false;
+  const float* bias = nullptr;
+  bool relu = false;
+
+  Output From(Index row, Index column) const {
+    return {data + row * row_step + column, row_step, add, bias ? bias + column : nullptr, relu};
+  }
+  void Put(Index row, Lanes lanes, Floats x) const {
+    if (add) x += lanes.Read(data + row * row_step);
+    if (bias) x += lanes.Read(bias);
+    lanes.Write(data + row * row_step, relu ? (x < 0.f ? Floats{} : x) : x);
+  }
+};
+
+// Memory that is needed next. Tiles fetch it a little at each step, so that they never wait for it.
+struct Ahead {
+  const char *next = nullptr, *end = nullptr;
+
+  // Where a tile that fetches this many bytes should begin. With none left, it fetches what it has.
+  const char* Take(Index bytes, const void* cached) {
+    return next < end ? std::exchange(next, next + bytes) : static_cast<const char*>(cached);
+  }
+};
+
+// A tile of few rows uses up its weights sooner, and so fetches more cache lines at each step.
+template <int kRows>
+constexpr int kLinesAhead =
+    kRows == kTileRows ? 1 : kTileColumns / (kRows > 2 ? 32 : 16) + (kTileColumns < 32);
+
+template <int kLines>
+inline void Fetch(const char*& from) {
+  for (int line = 0; line < kLines; ++line, from += 64) __builtin_prefetch(from, 0, 2);
+}
+
+// Calls function(size) with a size from 1 to kMost as a constant.
+template <int kMost, class Function>
+inline void WithConstant(Index size, Function function) {
+  if constexpr (kMost > 1) {
+    if (size < kMost) return WithConstant<kMost - 1>(size, function);
+  }
+  function(std::integral_constant<int, kMost>());
+}
+
+// Calls function(first row, rows as a constant) for strips of nearly equal height.
+template <class Function>
+inline void EachStrip(Index rows, Function function) {
+  for (Index row = 0, strips = CeilDiv(rows, kTileRows); strips > 0; --strips) {
+    Index height = CeilDiv(rows - row, strips);
+    WithConstant<kTileRows>(height, [&](auto constant) { function(row, constant); });
+    row += height;
+  }
+}
+
+template <int kRows, int kVectors>
+__attribute__((noinline)) void Tile(Matrix a, const float* b, const Output& out, Index columns, Index depth,
+                                    Ahead& ahead) {
+  const Output c = out;
+  Floats sums[kRows][kVectors] = {};
+  const char* next = ahead.Take(64 * kLinesAhead<kRows> * depth, b);
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i) {
+    for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(c.data + i * c.row_step + j, 1, 2);
+  }
+#pragma GCC unroll 2
+  for (Index k = 0; k < depth; ++k, a.data += a.column_step, b += kPanel) {
+    Fetch<kLinesAhead<kRows>>(next);
+    Floats row[kVectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) row[j] = Load(b + j * kLanes);
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) sums[i][j] += a.data[i * a.row_step] * row[j];
+    }
+  }
+  Floats edge[kRows];  // The last vector of each row, if it is not whole.
+  int rest = columns - (kVectors - 1) * kLanes;
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i) {
+    edge[i] = sums[i][kVectors - 1];
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) {
+      if (j < kVectors - 1 || rest == kLanes) c.Put(i, {j * kLanes, kLanes}, sums[i][j]);
+    }
+  }
+#pragma GCC unroll 1
+  for (int i = 0; rest < kLanes && i < kRows; ++i) c.Put(i, {(kVectors - 1) * kLanes, rest}, edge[i]);
+}
+
+inline void Multiply(Matrix a, const float* panels, Output c, Index rows, Index columns, Index depth,
+                     Ahead ahead = {}) {
+  EachStrip(rows, [&](Index row, auto height) {
+    for (Index column = 0; column < columns; column += kTileColumns) {
+      Index width = std::min(kTileColumns, columns - column);
+      const float* b = panels + (column - column % kPanel) * depth + column % kPanel;
+      WithConstant<kTileVectors>(CeilDiv(width, kLanes), [&](auto vectors) {
+        Tile<decltype(height)::value, decltype(vectors)::value>(a.From(row, 0), b, c.From(row, column), width,
+                                                                depth, ahead);
+      });
+    }
+  });
+}
+
+// Copies B into panels. Lanes past its last column are zero.
+inline void Pack(Matrix b, float* panels, Index depth, Index columns) {
+  if (b.column_step == 1) {
+    for (Index k = 0; k < depth; ++k) {
+      EachVector(columns, [&](Lanes lanes) {
+        Index lane = lanes.at & (kPanel - 1);
+        Store(panels + (lanes.at - lane) * depth + k * kPanel + lane, lanes.Read(b.data + k * b.row_step));
+      });
+    }
+    return;
+  }
+  for (Index column = 0; column < columns; column += kPanel, panels += depth * kPanel) {
+    Index width = std::min(kPanel, columns - column);
+    for (Index k = 0; width % kLanes && k < depth; ++k)
+      Store(panels + k * kPanel + width - width % kLanes, Floats{});
+    Transpose(b.From(0, column).data, b.column_step, panels, kPanel, width, depth);
+  }
+}
+
+}  // namespace meshlm

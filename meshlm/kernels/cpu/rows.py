@@ -1,0 +1,51 @@
+"""The native kernels that take each row of an array alone: the cross-entropy and the norms."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshlm.kernels import cross_entropy, norm
+from meshlm.kernels.cpu.library import call
+from meshlm.kernels.cpu.products import column_sums
+from meshlm.kernels.kernel import Kernel
+
+_NORM_ROWS = 64  # For each block of this many rows, the backward pass gives a part of the weights' gradients.
+
+
+def _rows(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _labelled(logits: jax.Array, *by_row: jax.Array) -> list[jax.Array]:
+    return [_rows(logits), *(jnp.broadcast_to(x, logits.shape[:-1]).astype(jnp.int32) for x in by_row)]
+
+
+def _terms(logits: jax.Array, *by_row: jax.Array) -> tuple[jax.Array, jax.Array]:
+    [terms] = call("cross_entropy_forward", [(*logits.shape[:-1], 4)], *_labelled(logits, *by_row))
+    return terms, terms
+
+
+def _of_logits(operands: Sequence[Any], terms: jax.Array, cotangent: jax.Array) -> list[jax.Array]:
+    given = _labelled(*operands)
+    [gradient] = call("cross_entropy_backward", [given[0].shape], *given, terms, cotangent, overwrites=0)
+    return [gradient.reshape(operands[0].shape)]
+
+
+CROSS_ENTROPY = Kernel(cross_entropy.reference, _terms, _of_logits, per_device=True)
+
+
+def normalize(spec: norm.Norm) -> Kernel:
+    def forward(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, None]:
+        [y] = call("norm_forward", [x.shape], _rows(x), scale, bias, **vars(spec))
+        return y.astype(x.dtype), None
+
+    def backward(operands: Sequence[Any], saved: None, cotangent: jax.Array) -> list[jax.Array]:
+        x, scale, _ = operands
+        parts = (-(-len(_rows(x)) // _NORM_ROWS), 2, len(scale))
+        of_x, of_weights = call("norm_backward", [x.shape, parts], _rows(x), scale, cotangent, **vars(spec))
+        return [of_x, *column_sums(of_weights, None, 2)[1]]
+
+    return Kernel(functools.partial(norm.reference, spec), forward, backward, per_device=True)

@@ -1,1 +1,0 @@
-"""Ways to compute attention that never hold the scores of all pairs. `choice` picks one for a layer."""

@@ -1,0 +1,218 @@
+"""Operands for every operation, and the implementations that must take them."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshlm.kernels import packed
+from meshlm.kernels.attention import Operands, Options
+from meshlm.kernels.choice import Backend, backend_for
+from meshlm.kernels.kernel import Kernel
+from meshlm.kernels.norm import Norm
+from meshlm.kernels.product import Product
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`make` takes a backend and a generator, and gives the kernel and its operands.
+
+    The first `learned` operands are differentiated. Errors are relative to the largest expected value.
+    """
+
+    name: str
+    native: bool
+    make: Callable[[Backend, np.random.Generator], tuple[Kernel, tuple]]
+    learned: int
+    tolerance: float = 1e-5
+
+    def __str__(self):
+        return f"{'native' if self.native else 'jax'}-{self.name}"
+
+    def build(self):
+        return self.make(backend_for("cpu", "native" if self.native else "xla"), np.random.default_rng(0))
+
+    def results(self, function, operands):
+        """The value and the gradients under a fixed cotangent."""
+        learned, rest = operands[: self.learned], operands[self.learned :]
+        if not learned:
+            return function(*rest), ()
+        value, pull_back = jax.vjp(lambda *x: function(*x, *rest), *learned)
+        return value, pull_back(normal(np.random.default_rng(1), *value.shape, dtype=value.dtype))
+
+
+def normal(generator, *shape, dtype="float32"):
+    return generator.normal(size=shape).astype(jnp.dtype(dtype))
+
+
+def tolerance_of(dtype):
+    return 1e-5 if dtype == "float32" else 2e-2
+
+
+def products(equation, *, bias=0, relu=False, dtype="float32", **sizes):
+    left, right, result = map(tuple, equation.replace("->", ",").split(","))
+
+    def make(backend, generator):
+        x, y = (normal(generator, *(sizes[each] for each in side), dtype=dtype) for side in (left, right))
+        added = normal(generator, *(sizes[each] for each in result[-bias:])) if bias else None
+        return backend.product(Product(left, right, result, relu), x, y), (x, y, added)
+
+    name = f"product-{equation}-{'x'.join(map(str, sizes.values()))}-{dtype}"
+    return [Case(name, native, make, 3, tolerance_of(dtype)) for native in (True, False)]
+
+
+def packed_products(rows, depth, columns, *, int8=False, bias=False, relu=False, live=False):
+    def make(backend, generator):
+        weights = packed.pack(normal(generator, depth, columns), int8=int8)
+        added = normal(generator, columns) if bias else None
+        is_live = generator.random(rows) < 0.6 if live else None
+        return backend.packed_product(columns, relu), (
+            normal(generator, rows, depth),
+            added,
+            is_live,
+            *weights,
+        )
+
+    # An int8 product also rounds its activations, to 1 part in 255 of their range.
+    name = f"packed-{rows}x{depth}x{columns}-{'int8' if int8 else 'float32'}"
+    return [Case(name, True, make, 0, 1.5e-2 if int8 else 1e-5)]
+
+
+def cross_entropies(rows, ids):
+    def make(backend, generator):
+        logits, count = 5 * normal(generator, *rows, ids), generator.integers(0, ids + 1, rows, np.int32)
+        # Where devices share the vocabulary, a label may be another device's.
+        labels = generator.integers(-1, ids + 1, rows, np.int32)
+        kernel = backend.cross_entropy(logits)
+        return _with_masked_logits_as_zero(kernel), (logits, labels, count)
+
+    return [Case(f"cross_entropy-{rows}x{ids}", native, make, 1) for native in (True, False)]
+
+
+def _with_masked_logits_as_zero(kernel):
+    """Beside -1e30, no error would show."""
+
+    def shown(function):
+        return lambda *operands: jnp.where((terms := function(*operands)) < -1e29, 0, terms)
+
+    wrapped = shown(kernel)
+    wrapped.reference = shown(kernel.reference)
+    return wrapped
+
+
+def norms(rows, width, *, centred, dtype="float32"):
+    def make(backend, generator):
+        x = (3 + normal(generator, *rows, width)).astype(jnp.dtype(dtype))
+        bias = normal(generator, width) if centred else None
+        return backend.norm(Norm(centred, 1e-5), x), (x, normal(generator, width), bias)
+
+    return [Case(f"norm-{rows}x{width}-{dtype}", True, make, 3, tolerance_of(dtype))]
+
+
+def groups(generator, batch, length):
+    """Segments of any length, and then padding."""
+    segment = np.cumsum(generator.random((batch, length)) < 3 / length, 1, np.int32) + 1
+    return segment * (np.arange(length) < generator.integers(length * 3 // 4, length + 1, (batch, 1)))
+
+
+def attentions(
+    kernels,
+    queries,
+    keys=None,
+    *,
+    heads=(2, 2),
+    sizes=(16, 16),
+    bias=False,
+    prefix=False,
+    dtype="float32",
+    batch=2,
+    **options,
+):
+    cross, keys = keys is not None, keys or queries
+
+    def make(name, backend, generator):
+        shapes = [(queries, heads[0], sizes[0]), (keys, heads[1], sizes[0]), (keys, heads[1], sizes[1])]
+        x = Operands(*(normal(generator, batch, *shape, dtype=dtype) for shape in shapes))
+        if name == "native_step":
+            mask = generator.random((batch, queries, keys)) < 0.6
+            mask[0, 0] = False
+            pair_bias = normal(generator, batch, queries if prefix else 1, heads[0], keys) if bias else None
+            x = x._replace(mask=mask, pair_bias=pair_bias)
+        else:
+            of_queries = groups(generator, batch, queries)
+            x = x._replace(
+                query_group=of_queries,
+                key_group=groups(generator, batch, keys) if cross else of_queries,
+                query_place=np.arange(queries, dtype=np.int32),
+                key_place=np.arange(keys, dtype=np.int32),
+                offset_bias=normal(generator, heads[0], 2 * queries - 1) if bias else None,
+                is_open=generator.random((batch, keys)) < 0.1 if prefix else None,
+            )
+            if prefix and name in ("splash", "flash"):  # They take open keys only at the start of a group.
+                first = (of_queries[:, :, None] == of_queries[:, None]).argmax(-1)
+                x = x._replace(is_open=np.arange(keys) - first < 9)
+        if options.get("dropout_rate"):
+            counters = (generator.integers(0, 2**32, shape, np.uint32) for shape in (x.query.shape[:3], keys))
+            x = x._replace(**dict(zip(("query_counter", "key_counter"), counters, strict=True)))
+        block_size = 16 if name == "blockwise" else None
+        return backend.attention(name, Options(scale=sizes[0] ** -0.5, block_size=block_size, **options)), x
+
+    flags = [*(["bias"] * bias), *(["prefix"] * prefix), *options, dtype]
+    return [
+        Case(
+            f"attention-{name}-{queries}x{keys}x{sizes[0]}-{'-'.join(flags)}",
+            name.startswith("native"),
+            lambda *given, name=name: make(name, *given),
+            0 if name == "native_step" else 4,
+            tolerance_of(dtype),
+        )
+        for name in kernels.split()
+    ]
+
+
+CASES = [
+    *products("mk,kn->mn", m=1, k=1, n=1),
+    *products("mk,kn->mn", m=7, k=300, n=65, bias=1, relu=True),
+    *products("km,nk->mn", m=541, k=19, n=263),
+    *products("blk,khd->blhd", b=3, l=11, k=33, h=3, d=7, bias=2),
+    *products("blhd,hdk->kbl", b=2, l=5, h=3, d=9, k=17),
+    *products("ecm,emf->cef", e=3, c=13, m=21, f=35),
+    *products("m,n->nm", m=9, n=20),
+    *products("k,k->", k=530),
+    *products("mk,nk->mn", m=23, k=70, n=37, bias=1, dtype="bfloat16"),
+    *packed_products(1, 5, 3),
+    *packed_products(200, 301, 330, bias=True, relu=True, live=True),
+    *packed_products(1, 67, 130, int8=True),
+    *packed_products(29, 515, 70, int8=True, bias=True, relu=True, live=True),
+    *cross_entropies((1,), 1),
+    *cross_entropies((3, 7), 133),
+    *norms((67,), 37, centred=True),
+    *norms((2, 3), 5, centred=False),
+    *norms((5,), 64, centred=True, dtype="bfloat16"),
+    *attentions("native", 1),
+    *attentions("native blockwise", 131, causal=True, dropout_rate=0.3, heads=(4, 2), sizes=(7, 70)),
+    *attentions("native blockwise", 77, causal=True, prefix=True, bias=True, score_cap=2.0),
+    *attentions("native blockwise", 150, window=21, bias=True, heads=(3, 1)),
+    *attentions("native", 300, causal=True, window=70, sizes=(80, 3)),
+    *attentions("native blockwise", 35, 90, dropout_rate=0.1),
+    *attentions("native blockwise plain", 40, causal=True, dtype="bfloat16"),
+    *attentions("splash", 256, causal=True, prefix=True, window=40, score_cap=2.0, heads=(2, 1)),
+    *attentions("flash", 256, causal=True, prefix=True, heads=(2, 1)),
+    *attentions("splash flash", 128, causal=True, dtype="bfloat16"),
+    *attentions("native_step", 1, 37, bias=True, heads=(6, 2), sizes=(9, 21)),
+    *attentions("native_step", 3, 70, bias=True, prefix=True, score_cap=2.0),
+    *attentions("native_step", 2, 5, dtype="bfloat16"),
+]
+
+# Large enough for the native kernels to share among threads.
+LARGE = [
+    products("mk,kn->mn", m=301, k=530, n=270, bias=1, relu=True)[0],
+    *packed_products(70, 600, 1000, live=True),
+    *packed_products(3, 600, 1000, int8=True),
+    cross_entropies((90,), 3000)[0],
+    *norms((700,), 600, centred=True),
+    *attentions("native", 300, causal=True, bias=True, dropout_rate=0.1, heads=(4, 2)),
+    *attentions("native_step", 2, 300, heads=(12, 6), sizes=(64, 64), batch=1),
+]

@@ -1,0 +1,55 @@
+"""The native library: its builds, its threads and its memory."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
+
+
+def python(*arguments, **variables):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | variables
+    command = [sys.executable, "-m", *arguments]
+    return subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+    )
+
+
+@ON_LINUX
+def test_results_are_the_same_bits_on_any_number_of_threads():
+    runs = [python("tests.kernels.programs", "digest", PJRT_NPROC=count) for count in "125"]
+    digests, threads = zip(*(run.stdout.split() for run in runs), strict=True)
+    assert len(set(digests)) == 1
+    assert len(set(threads)) == 3
+
+
+@pytest.mark.slow
+@ON_LINUX
+def test_the_address_sanitizer_finds_only_the_overrun_that_was_planted():
+    runtimes = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    run = python(
+        "tests.kernels.programs",
+        "overrun",
+        CXXFLAGS="-fsanitize=address -O1",
+        LD_PRELOAD=" ".join(runtimes),
+        ASAN_OPTIONS="detect_leaks=0",
+    )
+    assert run.stdout.strip().isdigit(), run.stderr
+    assert "heap-buffer-overflow" in run.stderr
+    assert "NormForward" in run.stderr
+
+
+@pytest.mark.slow
+@ON_X86
+@pytest.mark.parametrize("flags", ["-march=x86-64-v2", "-mno-avx512f -mno-avxvnni"])
+def test_builds_for_narrower_vectors_keep_the_contract(flags):
+    run = python("pytest", "tests/kernels/test_contract.py", "-k", "native- and reference", CXXFLAGS=flags)
+    assert run.returncode == 0, run.stdout
