@@ -25,7 +25,7 @@ from meshlm.mesh import Layout, NamedTensor, constrain, is_named, unstack
 from meshlm.mesh.active import active_layout, backend, ways
 from meshlm.models import Model
 
-# Gathered weights may take this share of a device's memory. The rest is for the cache, and any training state.
+# Gathered weights may take this share of a device's memory. The rest is for the cache and for training.
 _SHARE_FOR_WEIGHTS = 1 / 3
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from meshlm.data import Dataset, Example
-from meshlm.decoding import Predictor
+from meshlm.decoding import Decoding, Predictor
 from meshlm.decoding.scoring import TokenResults, score_tokens
 from meshlm.evaluation.metrics import Metric, perplexity
 from meshlm.features import Features
@@ -106,6 +106,22 @@ class TextEvaluation:
         return Results(metrics | {"capped_outputs": sum(each.capped for each in found)}, columns)
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Search:
+    """The settings that decide outputs, as checkpoints store them.
+
+    Those after `batch_size` count only when they are set, so that a new one leaves the best checkpoint best.
+    """
+
+    decoding: Decoding
+
+    def __repr__(self) -> str:
+        values, defaults = vars(self.decoding) | {"batch_size": 1}, vars(Decoding())
+        later = list(values)[list(values).index("batch_size") + 1 :]
+        shown = (f"{name}={x!r}" for name, x in values.items() if name not in later or x != defaults[name])
+        return f"Decoding({', '.join(shown)})"
+
+
 class Evaluator:
     """Measures the plain negative log-likelihood of every token of a split, and any metrics of text."""
 
@@ -139,10 +155,7 @@ class Evaluator:
         """A fingerprint of all that a metric depends on besides the weights."""
         facts: list[object] = [self.dataset.fingerprint, self.dataset.lengths]
         if self.text and metric in self.text.metric_names:
-            facts += [
-                dataclasses.replace(self.text.predictor.decoding, batch_size=1),
-                self.text.settings(metric),
-            ]
+            facts += [_Search(self.text.predictor.decoding), self.text.settings(metric)]
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
     def __call__(self, weights: Weights) -> Results:

@@ -19,5 +19,7 @@ def reference(spec: Norm, x: jax.Array, scale: jax.Array, bias: jax.Array | None
     wide = x.astype(jnp.float32)
     if spec.centred:
         wide -= wide.mean(-1, keepdims=True)
-    y = wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + spec.epsilon) * scale
-    return (y if bias is None else y + bias).astype(x.dtype)
+    # Reshaped, each weight's gradient is one sum, which is how the planner knows it.
+    row = (*[1] * (x.ndim - 1), -1)
+    y = wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + spec.epsilon) * scale.reshape(row)
+    return (y if bias is None else y + bias.reshape(row)).astype(x.dtype)

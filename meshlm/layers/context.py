@@ -98,6 +98,10 @@ class Context:
     records: Records | None = None
     path: str = ""
 
+    def __post_init__(self) -> None:
+        if (self.slot is not None) != (self.mode == "step"):
+            raise ValueError("A context has a slot exactly if its mode is 'step'.")
+
     @classmethod
     def over(
         cls, segment: NamedTensor, position: NamedTensor, visible: Visibility | NamedTensor, **rest: Any

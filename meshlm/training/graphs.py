@@ -94,10 +94,10 @@ class _Drawing:
             if name in _CONTROL_FLOW:
                 drawn = [equation.params["body_jaxpr"].jaxpr] if name == "while" else bodies
                 operands = [x for body in drawn for x in self.add(body, operands, (*scope, name))]
-            elif len(bodies) == 1 and _has_products(bodies[0]):
+            elif len(bodies) == 1 and name != "kernel" and _has_products(bodies[0]):
                 made |= zip(equation.outvars, self.add(bodies[0], operands, scope), strict=True)
                 continue
-            node = self.node(scope, equation.params["name"] if name == "jit" else name, equation.outvars)
+            node = self.node(scope, _label(equation), equation.outvars)
             self.join(operands, node)
             made |= dict.fromkeys(equation.outvars, node)
         return sources(program.outvars)
@@ -110,8 +110,16 @@ class _Drawing:
         return lines
 
 
+def _label(equation: Any) -> str:
+    """A kernel is one node, which is named for the products and native calls in it."""
+    if equation.primitive.name != "kernel":
+        return equation.params["name"] if equation.primitive.name == "jit" else equation.primitive.name
+    inside = re.findall(r"dot_general|meshlm_\w+", str(equation.params["program"]))
+    return " ".join(dict.fromkeys(inside)) or "kernel"
+
+
 def _has_products(program: core.Jaxpr) -> bool:
     return any(
-        each.primitive.name == "dot_general" or any(map(_has_products, core.jaxprs_in_params(each.params)))
+        each.primitive.name in ("dot_general", "kernel") or any(map(_has_products, core.jaxprs_in_params(each.params)))
         for each in program.eqns
     )

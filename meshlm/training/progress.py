@@ -15,9 +15,6 @@ from meshlm.evaluation.metrics import perplexity
 from meshlm.objectives import Outcome
 from meshlm.training.step import Update
 
-# Finished steps are read back once this many are waiting, which bounds memory and finds a NaN in time.
-_MOST_PENDING = 128
-
 
 class Diverged(UserError):
     """The loss, the gradients or the weights are no longer finite."""
@@ -79,7 +76,11 @@ class Progress:
 
 
 class Averages:
-    """Adds up the results of steps between logs, without waiting for the device until it is asked to."""
+    """Adds up the results of steps between logs.
+
+    It waits for each step once the next has been sent. So the device is never idle, and a signal or a NaN
+    is at most two steps behind.
+    """
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -91,7 +92,7 @@ class Averages:
     def add(self, step: int, outcome: Outcome, update: Update, data_seconds: float) -> None:
         self._pending.append((step, dataclasses.replace(outcome, outputs={}), update))
         self._data_seconds += data_seconds
-        while len(self._pending) > _MOST_PENDING and self._pending[0][2].gradient_norm.is_ready():  # type: ignore[attr-defined]
+        while len(self._pending) > 1:
             self._read_oldest()
 
     def settle(self) -> None:

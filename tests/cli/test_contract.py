@@ -7,6 +7,8 @@ import pytest
 
 from meshlm import layers
 
+pytestmark = pytest.mark.both_paths
+
 MODELS = {
     "attention": """
         include 'gin/models/lm.gin'

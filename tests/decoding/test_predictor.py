@@ -12,6 +12,8 @@ from meshlm.errors import UserError
 from meshlm.mesh import lift, make_layout
 from tests import tiny
 
+pytestmark = pytest.mark.both_paths
+
 TEXTS = ["4 5 6", "", "7", "9 8 7 6 5 4 3", "2 1 2"]
 
 
@@ -166,7 +168,7 @@ def test_an_output_does_not_depend_on_neighbours_batch_size_or_mesh(kind, option
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [("encoder_decoder", {"temperature": 3.0}), ("stateful", {"beam_size": 3})]
+    ("kind", "options"), [("encoder_decoder", {"temperature": 3.0}), ("causal", {"beam_size": 3})]
 )
 def test_lines_that_take_the_rows_of_finished_ones_give_the_same_outputs(kind, options, monkeypatch):
     generator = np.random.default_rng(0)

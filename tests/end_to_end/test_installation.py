@@ -63,3 +63,4 @@ def test_a_wheel_from_a_source_archive_carries_the_gin_files_and_trains_outside_
     result = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["final_step"] == 3
+    assert "The kernels are native." in result.stderr

@@ -2,11 +2,17 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from meshlm.mesh import make_layout
+from meshlm.optimizers import SGD
+from meshlm.training import Optimization, TrainStep
+from tests import tiny
 
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
@@ -53,3 +59,11 @@ def test_the_address_sanitizer_finds_only_the_overrun_that_was_planted():
 def test_builds_for_narrower_vectors_keep_the_contract(flags):
     run = python("pytest", "tests/kernels/test_contract.py", "-k", "native- and reference", CXXFLAGS=flags)
     assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.parametrize(("cpu_kernels", "count"), [("native", 7), ("xla", 0)])
+def test_the_setting_forces_either_path(cpu_kernels, count):
+    model, layout = tiny.language_model(num_layers=1), make_layout("batch:1", cpu_kernels=cpu_kernels)
+    step = TrainStep(model, layout, Optimization(optimizer=SGD(), learning_rate=1.0), total_steps=1)
+    text = step.trace(layout.place(tiny.packed_rows(2, 16))).lower().as_text()
+    assert len(set(re.findall(r"@meshlm_(?!column_sums)\w+", text))) == count

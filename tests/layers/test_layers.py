@@ -10,6 +10,8 @@ from meshlm.errors import UserError
 from meshlm.mesh import Shape, arange, full, named
 from tests import tiny
 
+pytestmark = pytest.mark.both_paths
+
 X = np.random.default_rng(0).normal(size=(2, 5, 16)).astype(np.float32)
 
 

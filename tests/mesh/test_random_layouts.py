@@ -12,6 +12,8 @@ import pytest
 from meshlm.errors import UserError
 from meshlm.mesh import Shape, make_layout
 
+pytestmark = pytest.mark.both_paths
+
 AXES, DIMENSIONS = "xyz", ["batch", "length", "heads", "d_ff"]
 
 

@@ -13,6 +13,8 @@ from meshlm.mesh import arange
 from meshlm.objectives import Likelihood, Step
 from tests import tiny
 
+pytestmark = pytest.mark.both_paths
+
 PAIRS = [
     {"inputs": [4, 0, 1], "targets": [5, 6, 1]},
     {"inputs": [9, 1, 3, 1], "targets": [7, 8, 9, 1]},

@@ -103,6 +103,6 @@ def decoded(run, weights, requests, **options):
     """The new ids for each pair of inputs and prompt, EOS included."""
     eos_id = run.vocabularies.targets.eos_id
     decoder = Decoder(run.model, run.layout, eos_id)
-    decoder.use(weights)
+    decoder.use(dict(weights))
     found = decoder.generate([Request(*each) for each in requests], Decoding(**options))
     return [best.ids + [eos_id] * best.ended for best, *_ in found]

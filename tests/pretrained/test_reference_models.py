@@ -22,6 +22,8 @@ from meshlm.training.folder import ModelFolder
 from tests import tiny
 from tests.pretrained import peers
 
+pytestmark = pytest.mark.both_paths
+
 MODELS = tiny.REFERENCE / "models"
 CHECKPOINT = MODELS / "b_t5_1_0_checkpoint"
 NAMES = ["a_lm", "b_t5_1_0", "c_t5_1_1", "d_prefix_lm", "d_prefix_lm_relative", "e_local_lm"]

@@ -52,11 +52,15 @@ def command(*arguments):
     return json.loads(subprocess.run(words, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
+def flags_of(folder):
+    words = [*RUNS[folder].split(), *SIZES, "data_dir=data"]
+    return [f"--gin_file=gin/{x}" if x.endswith(".gin") else f"--gin.{x}" for x in words]
+
+
 def make(destination):
     write_data(Path("data"))
-    for folder, settings in RUNS.items():
-        words = [*settings.split(), *SIZES, "data_dir=data"]
-        flags = [f"--gin_file=gin/{x}" if x.endswith(".gin") else f"--gin.{x}" for x in words]
+    for folder in RUNS:
+        flags = flags_of(folder)
         if folder == SWEPT:
             flags.remove("--gin.d_ff=16")
             command("sweep", "--sweep_dir=sweep", "--grid=d_ff=[16]", *flags)

@@ -10,7 +10,7 @@ from meshlm import formats
 from meshlm.data import Words
 from meshlm.data.cache.writer import TokenWriter
 from meshlm.data.vocabularies.subwords import SentencePieceVocabulary
-from tests.released.folders import RUNS, observe
+from tests.released.folders import RUNS, SWEPT, flags_of, observe
 
 STORED = sorted(Path(__file__).parent.glob("format_*"))
 VERSIONED = {
@@ -100,3 +100,13 @@ def test_someone_elses_folder_runs_none_of_their_code(meshlm, stored):
     config.write_text(f"import theirs\n{honest}")
     assert meshlm("config", "--model_dir=translation").status == 0
     assert not Path("ran").exists()
+
+
+def test_a_sweep_goes_on_with_another_seed_and_its_runs_are_one_variant(meshlm, stored):
+    for path in [Path("sweep/sweep.json"), *Path(SWEPT).glob("*.gin")]:  # As it was before it was stored.
+        path.write_text(path.read_text().replace("'data'", repr(str(Path("data").resolve()))))
+    flags = [each for each in flags_of(SWEPT) if each != "--gin.d_ff=16"]
+    runs = meshlm("sweep", "--sweep_dir=sweep", "--grid=d_ff=[16]", "--seeds=2", *flags, "--json").json()["runs"]
+    assert [(each["status"], each["skipped"]) for each in runs] == [("finished", True), ("finished", False)]
+    [variant] = meshlm("compare", "sweep", "--json").json()["variants"]
+    assert (variant["seeds"], variant["settings"]) == ([0, 1], {})

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import re
 
@@ -16,6 +17,8 @@ from meshlm.training import Optimization, TrainStep
 from meshlm.training.microbatches import count_microbatches
 from meshlm.training.step import compiler_options
 from tests import tiny
+
+pytestmark = pytest.mark.both_paths
 
 LAYOUTS = ["data", "tensor", "two_dimensional", "sequence", "fsdp"]
 
@@ -104,7 +107,8 @@ def test_the_pass_that_counts_tokens_does_not_run_the_model():
     programs = [
         make_step(model, layout, num_microbatches=count).trace(batch).lower().as_text() for count in (1, 2)
     ]
-    assert programs[0].count("dot_general") == programs[1].count("dot_general") > 0
+    first, second = (each.count("dot_general") + each.count("meshlm_product") for each in programs)
+    assert first == second > 0
 
 
 @pytest.mark.parametrize("case", tiny.reference("layouts")["serialize_num_microbatches"])
@@ -139,6 +143,7 @@ def test_activations_are_really_split():
     model = tiny.language_model(num_layers=1)
 
     def scratch_bytes(layout):
+        layout = dataclasses.replace(layout, cpu_kernels="xla")  # Where the scores of attention are most of it.
         batch = layout.place({"targets": np.ones((8, 256), np.int32)})
         return make_step(model, layout).trace(batch).lower().compile().memory_analysis().temp_size_in_bytes
 

@@ -58,6 +58,13 @@ class SavedRun:
             name: x for name, x in self.results.items() if is_number(x) and not _NOT_METRICS.fullmatch(name)
         }
 
+    def is_default(self, key: str) -> bool:
+        """Whether no file or flag of the run's own has set this."""
+        each = self.settings.get(key)
+        if each is None or not re.fullmatch(r"default|gin/base\.gin:\d+", each.origin):
+            return False
+        return not each.value.startswith("%") or self.is_default(each.value[1:])
+
     @property
     def bindings(self) -> dict[str, str]:
         """What it shares with its other seeds."""
@@ -113,7 +120,23 @@ def read_folders(folders: Sequence[str], split: str, checkpoint: str) -> list[Fo
             if runs := [run for run in each.runs if full_path(run.path) not in seen]:
                 found.append(dataclasses.replace(each, runs=runs))
                 seen |= {full_path(run.path) for run in runs}
-    return found
+    return _without_later_defaults(found)
+
+
+def _without_later_defaults(found: list[Found]) -> list[Found]:
+    """A parameter that an earlier release lacked does not tell runs apart, if it is at its default."""
+    every = [run for each in found for run in each.runs if run.settings]
+    keys = {key for run in every for key in run.settings if "." in key}
+    later: set[str] = set()
+    for run in every:
+        built = {key.rpartition(".")[0] for key in run.settings}
+        later |= {key for key in keys - run.settings.keys() if key.rpartition(".")[0] in built}
+    later = {key for key in later if all(run.is_default(key) for run in every if key in run.settings)}
+
+    def without(run: SavedRun) -> SavedRun:
+        return dataclasses.replace(run, settings={k: x for k, x in run.settings.items() if k not in later})
+
+    return [dataclasses.replace(each, runs=list(map(without, each.runs))) for each in found]
 
 
 def _find(path: epath.Path, split: str, checkpoint: str) -> Iterator[Found]:

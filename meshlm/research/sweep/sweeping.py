@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import re
@@ -112,7 +113,7 @@ def _merge(
     """Finds or adds each variant's entry. Refuses to mix runs with those of other settings or data."""
     begun = [entry for entry in record.entries if record.has_begun(entry)]
     varied = ["seed", *sweep.grid.axes]
-    changes = differences(resolve(record.base, varied), resolve(base, varied))
+    changes = differences(resolve(_defaults() | record.base, varied), resolve(base, varied))
     if changes and not begun:  # Nothing was trained, so there is nothing to mix.
         record.entries, changes = [], {}
     lines, fatal = list(changes.values()), not all(map(_may_change, changes))
@@ -156,7 +157,13 @@ def _may_change(key: str) -> bool:
 
 
 def _effect(settings: dict[str, str]) -> dict[str, str]:
-    return resolve(settings, ["seed"])
+    return resolve(_defaults() | settings, ["seed"])
+
+
+@functools.cache
+def _defaults() -> dict[str, str]:
+    """They stand in for the settings that an earlier release did not have."""
+    return as_text(Config(assembly.defaults()))
 
 
 def _runs(

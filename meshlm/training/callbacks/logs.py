@@ -97,7 +97,7 @@ class TensorBoard(Reporter):
 
 
 def _summary_writer() -> Any:
-    """tensorboardX imports any PyTorch that is installed, for an annotation. That takes seconds and 200 MB."""
+    """tensorboardX imports any PyTorch that is installed, for an annotation, at a cost of 200 MB."""
     hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
     try:
         from tensorboardX import SummaryWriter
