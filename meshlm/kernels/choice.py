@@ -55,6 +55,9 @@ class Backend:
     def cross_entropy(self, logits: Any) -> Kernel:
         return rows.CROSS_ENTROPY if self._takes(logits) else cross_entropy.XLA
 
+    def logit_gap(self, logits: Any) -> Kernel:
+        return rows.LOGIT_GAP if self._takes(logits) else Kernel(cross_entropy.logit_gap)
+
     def norm(self, spec: norm.Norm, x: Any) -> Kernel:
         return rows.normalize(spec) if self._takes(x) else Kernel(functools.partial(norm.reference, spec))
 

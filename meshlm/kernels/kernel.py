@@ -163,7 +163,9 @@ def _run(*arrays: Any, program: core.ClosedJaxpr | None, rules: _Rules) -> list[
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, program: Any, rules: _Rules) -> Any:
-    given = [None if isinstance(x, ad.Zero) or jax.typeof(x).dtype == jax.dtypes.float0 else x for x in tangents]
+    given = [
+        None if isinstance(x, ad.Zero) or jax.typeof(x).dtype == jax.dtypes.float0 else x for x in tangents
+    ]
     if rules.linearize:
         return rules.linearize(arrays, given)
     moving = [i for i, tangent in enumerate(given) if tangent is not None]

@@ -52,3 +52,24 @@ def token_scores(logits: NamedTensor, labels: NamedTensor, num_ids: int) -> Toke
         label, total, rival = parts[0].max("vocab"), parts[2].sum("vocab"), parts[3].max("vocab")
         log_normalizer = lift(lambda x: jax.nn.logsumexp(x, -1), over=["vocab"], out=[])(parts[1])
     return TokenScores(label + where(labels < size, 0, jnp.nan), log_normalizer, total / num_ids, rival)
+
+
+def divergence(
+    teacher: NamedTensor, student: NamedTensor, log_normalizer: NamedTensor | None = None
+) -> NamedTensor:
+    """KL(teacher || student) for each token, from logits over `vocab`. The teacher gets no gradient.
+
+    Args:
+        log_normalizer: the student's, if it is known.
+    """
+    tokens = student.shape.without("vocab")
+    student, teacher = (
+        x.transpose(*tokens, "vocab").astype(jnp.float32) for x in (student, jax.lax.stop_gradient(teacher))
+    )
+
+    def normalizer(logits: NamedTensor) -> NamedTensor:
+        return token_scores(logits, full(tokens, 0), logits.shape["vocab"]).log_normalizer.transpose(*tokens)
+
+    of_teacher = normalizer(teacher)
+    gap = run_kernel(backend().logit_gap(student.array), (student, teacher, of_teacher), tokens.names)
+    return gap + ((normalizer(student) if log_normalizer is None else log_normalizer) - of_teacher)

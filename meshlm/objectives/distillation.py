@@ -3,17 +3,16 @@
 import dataclasses
 from typing import Any, Protocol, runtime_checkable
 
-import jax
 import jax.numpy as jnp
 
 from meshlm.errors import UserError, require_positive
 from meshlm.features import Features, Tokens
 from meshlm.kernels.cross_entropy import MASKED_LOGIT
 from meshlm.layers import with_weights
-from meshlm.mesh import NamedTensor, arange, constrain, lift, named, where
+from meshlm.mesh import NamedTensor, arange, constrain, named, where
 from meshlm.models import Model
 from meshlm.models.chunks import sum_over_tokens
-from meshlm.models.cross_entropy import token_scores
+from meshlm.models.cross_entropy import divergence, token_scores
 from meshlm.objectives.likelihood import Likelihood
 from meshlm.objectives.objective import Mean, Outcome, Step
 from meshlm.optimizers.schedules import Schedule, value_at
@@ -62,9 +61,12 @@ class Distillation:
         def mixed(logits: NamedTensor, given: Any) -> tuple[NamedTensor, Any]:
             ids, hard_weight, soft_weight, share, states, readout = given
             scores = token_scores(logits, ids, model.embedding.size)
-            target = self._softened(_with_rows(readout(states), logits.shape["vocab"], num_ids))
-            divergence = (lift(jnp.exp)(target) * (target - self._softened(logits))).sum("vocab")
-            soft = divergence * soft_weight * self.temperature**2
+            target = _with_rows(readout(states), logits.shape["vocab"], readout.size, num_ids)
+            if self.temperature == 1:
+                soft = divergence(target, logits, scores.log_normalizer) * soft_weight
+            else:
+                soft = divergence(target / self.temperature, logits / self.temperature)
+                soft *= soft_weight * self.temperature**2
             hard = self.likelihood.token_loss(scores) * hard_weight
             return share * soft + (1 - share) * hard, (scores, soft, hard)
 
@@ -79,9 +81,6 @@ class Distillation:
             "hard_loss": Mean(hard.sum().array, denominator),
         }
         return dataclasses.replace(outcome, metrics=outcome.metrics | parts)
-
-    def _softened(self, logits: NamedTensor) -> NamedTensor:
-        return lift(jax.nn.log_softmax, over=["vocab"])(logits / self.temperature)
 
 
 def _check_teacher(teacher: Model, student: Model, features: Features) -> None:
@@ -101,8 +100,10 @@ def _predicted(teacher: Model, labels: Tokens) -> NamedTensor:
     return has_context & ~labels.is_input if teacher.open_inputs else has_context
 
 
-def _with_rows(logits: NamedTensor, rows: int, num_ids: int) -> NamedTensor:
+def _with_rows(logits: NamedTensor, rows: int, own_ids: int, num_ids: int) -> NamedTensor:
     """Two embeddings of one vocabulary may be rounded up to different sizes."""
+    if logits.shape["vocab"] == rows and own_ids == num_ids:
+        return logits
     logits = logits.select(vocab=slice(rows))
     padding = [(0, rows - size if name == "vocab" else 0) for name, size in logits.shape.items()]
     padded = NamedTensor(jnp.pad(logits.array, padding), logits.names)

@@ -120,6 +120,7 @@ def _label(equation: Any) -> str:
 
 def _has_products(program: core.Jaxpr) -> bool:
     return any(
-        each.primitive.name in ("dot_general", "kernel") or any(map(_has_products, core.jaxprs_in_params(each.params)))
+        each.primitive.name in ("dot_general", "kernel")
+        or any(map(_has_products, core.jaxprs_in_params(each.params)))
         for each in program.eqns
     )

@@ -91,6 +91,15 @@ def cross_entropies(rows, ids):
     return [Case(f"cross_entropy-{rows}x{ids}", native, make, 1) for native in (True, False)]
 
 
+def logit_gaps(rows, ids):
+    def make(backend, generator):
+        student, teacher = 5 * normal(generator, 2, *rows, ids)
+        student[..., -1], teacher[..., -2:] = -1e30, -1e30
+        return backend.logit_gap(student), (student, teacher, np.logaddexp.reduce(teacher, -1))
+
+    return [Case(f"logit_gap-{rows}x{ids}", True, make, 1)]
+
+
 def _with_masked_logits_as_zero(kernel):
     """Beside -1e30, no error would show."""
 
@@ -188,6 +197,7 @@ CASES = [
     *packed_products(29, 515, 70, int8=True, bias=True, relu=True, live=True),
     *cross_entropies((1,), 1),
     *cross_entropies((3, 7), 133),
+    *logit_gaps((5, 7), 45),
     *norms((67,), 37, centred=True),
     *norms((2, 3), 5, centred=False),
     *norms((5,), 64, centred=True, dtype="bfloat16"),
@@ -212,6 +222,7 @@ LARGE = [
     *packed_products(70, 600, 1000, live=True),
     *packed_products(3, 600, 1000, int8=True),
     cross_entropies((90,), 3000)[0],
+    *logit_gaps((90,), 3000),
     *norms((700,), 600, centred=True),
     *attentions("native", 300, causal=True, bias=True, dropout_rate=0.1, heads=(4, 2)),
     *attentions("native_step", 2, 300, heads=(12, 6), sizes=(64, 64), batch=1),

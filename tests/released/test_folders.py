@@ -106,7 +106,9 @@ def test_a_sweep_goes_on_with_another_seed_and_its_runs_are_one_variant(meshlm, 
     for path in [Path("sweep/sweep.json"), *Path(SWEPT).glob("*.gin")]:  # As it was before it was stored.
         path.write_text(path.read_text().replace("'data'", repr(str(Path("data").resolve()))))
     flags = [each for each in flags_of(SWEPT) if each != "--gin.d_ff=16"]
-    runs = meshlm("sweep", "--sweep_dir=sweep", "--grid=d_ff=[16]", "--seeds=2", *flags, "--json").json()["runs"]
+    runs = meshlm("sweep", "--sweep_dir=sweep", "--grid=d_ff=[16]", "--seeds=2", *flags, "--json").json()[
+        "runs"
+    ]
     assert [(each["status"], each["skipped"]) for each in runs] == [("finished", True), ("finished", False)]
     [variant] = meshlm("compare", "sweep", "--json").json()["variants"]
     assert (variant["seeds"], variant["settings"]) == ([0, 1], {})

@@ -143,7 +143,9 @@ def test_activations_are_really_split():
     model = tiny.language_model(num_layers=1)
 
     def scratch_bytes(layout):
-        layout = dataclasses.replace(layout, cpu_kernels="xla")  # Where the scores of attention are most of it.
+        layout = dataclasses.replace(
+            layout, cpu_kernels="xla"
+        )  # Where the scores of attention are most of it.
         batch = layout.place({"targets": np.ones((8, 256), np.int32)})
         return make_step(model, layout).trace(batch).lower().compile().memory_analysis().temp_size_in_bytes
 

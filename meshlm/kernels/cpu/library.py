@@ -85,7 +85,8 @@ def call(
     """A kernel's float32 results. Floating operands are cast to that, and absent ones have no elements.
 
     Args:
-        overwrites: an operand whose memory the first result may take.
+        overwrites: an operand whose memory the first result may take. XLA copies it first unless it has the
+            shape that it was made with, which for a product is [batch, rows, columns].
     """
     arrays = [jnp.zeros(0, jnp.float32) if x is None else x for x in operands]
     return jax.ffi.ffi_call(

@@ -56,7 +56,7 @@ def column_sums(x: jax.Array, activated: jax.Array | None, axes: int) -> tuple[j
     XLA's own sums depend on the number of threads.
     """
     kept = x.shape[max(0, x.ndim - axes) :]
-    rows = x.reshape(-1, math.prod(kept))
+    rows = x.reshape(1, -1, math.prod(kept))
     if activated is None:
         return x, call("column_sums", [(0,), kept], rows, None)[1]
     masked, sums = call("column_sums", [rows.shape, kept], rows, activated, overwrites=0)

@@ -19,8 +19,12 @@ def _rows(x: jax.Array) -> jax.Array:
     return x.reshape(-1, x.shape[-1])
 
 
+def _matrix(logits: jax.Array) -> jax.Array:
+    return logits.reshape(1, -1, logits.shape[-1])
+
+
 def _labelled(logits: jax.Array, *by_row: jax.Array) -> list[jax.Array]:
-    return [_rows(logits), *(jnp.broadcast_to(x, logits.shape[:-1]).astype(jnp.int32) for x in by_row)]
+    return [_matrix(logits), *(jnp.broadcast_to(x, logits.shape[:-1]).astype(jnp.int32) for x in by_row)]
 
 
 def _terms(logits: jax.Array, *by_row: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -35,6 +39,19 @@ def _of_logits(operands: Sequence[Any], terms: jax.Array, cotangent: jax.Array) 
 
 
 CROSS_ENTROPY = Kernel(cross_entropy.reference, _terms, _of_logits, per_device=True)
+
+
+def _gap(student: jax.Array, teacher: jax.Array, log_normalizer: jax.Array) -> tuple[jax.Array, None]:
+    return call("logit_gap_forward", [student.shape[:-1]], _matrix(student), teacher, log_normalizer)[0], None
+
+
+def _of_student(operands: Sequence[Any], saved: None, cotangent: jax.Array) -> list[jax.Array]:
+    teacher = _matrix(operands[1])
+    [gradient] = call("logit_gap_backward", [teacher.shape], teacher, operands[2], cotangent)
+    return [gradient.reshape(operands[0].shape)]
+
+
+LOGIT_GAP = Kernel(cross_entropy.logit_gap, _gap, _of_student, per_device=True)
 
 
 def normalize(spec: norm.Norm) -> Kernel:

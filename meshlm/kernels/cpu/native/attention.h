@@ -82,6 +82,11 @@ class QueryBlock {
     return {array.data + KeyIndex(first) * array.shape[3], all_.key_heads * array.shape[3], 1};
   }
 
+  // A head's rows are short and far apart, so the processor would not fetch them unasked.
+  static void Fetch(Matrix rows, Index count, Index size) {
+    for (Index i = 0; i < count; ++i) Prefetch(rows.From(i, 0).data, size);
+  }
+
   // Calls function(first key, keys) for blocks that hold every key that one of these queries might see.
   template <class Function>
   void EachKeyBlock(Function function) const {
@@ -89,6 +94,8 @@ class QueryBlock {
       if (!MightSee(first)) continue;
       Index last = std::min(first + kBlock, all_.keys) - 1;
       while (!MightSee(last)) --last;
+      Fetch(Keys(all_.key, first), last - first + 1, all_.size);
+      Fetch(Keys(all_.value, first), last - first + 1, all_.value_size);
       function(first, last - first + 1);
       first = last;
     }
@@ -148,6 +155,8 @@ inline void AttentionForward(const Call& call) {
     for (Index first = task % parts * kBlock; first < all.queries; first += parts * kBlock) {
       const QueryBlock block(all, task / parts / all.heads, task / parts % all.heads, first);
       Index lanes = RoundUp(block.count, kLanes);
+      block.Fetch(block.Of(all.query.data, all.size), block.count, all.size);
+      block.Fetch(block.Of(output, all.value_size), block.count, all.value_size);
       Pack(block.Of(all.query.data, all.size).Transposed(), query, all.size, block.count);
       std::fill_n(attended, all.value_size * kBlock, 0.f);
       // Starting well above kHidden, the maximum gives masked pairs no weight even before a visible one is
@@ -223,6 +232,8 @@ inline void AttentionBackward(const Call& call) {
       for (Index first = 0; first < all.queries; first += kBlock) {
         const QueryBlock block(all, row, head, first);
         Index count = block.count, lanes = RoundUp(count, kLanes);
+        block.Fetch(block.Of(all.query.data, size), count, size);
+        for (auto array : {cotangent, output}) block.Fetch(block.Of(array, value_size), count, value_size);
         Pack(block.Of(all.query.data, size), query, count, size);
         Pack(block.Of(all.query.data, size).Transposed(), query_t, size, count);
         Pack(block.Of(cotangent, value_size), given, count, value_size);

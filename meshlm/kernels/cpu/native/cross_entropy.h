@@ -7,14 +7,14 @@
 
 namespace meshlm {
 
-// Operands: logits [rows, ids], and for each row its label and how many of its ids are real.
+// Operands: logits [1, rows, ids], and for each row its label and how many of its ids are real.
 // Result: [rows, 4], the label's logit, the log of the softmax's denominator, the sum of the real logits, and
 // the highest logit but the label's. A label outside the row has the logit kHidden.
 inline void CrossEntropyForward(const Call& call) {
   auto logits = call.Operand(0);
   const int32_t *labels = call.Operand<int32_t>(1).data, *counts = call.Operand<int32_t>(2).data;
   float* terms = call.Result(0).data;
-  Index rows = logits.shape[0], ids = logits.shape[1];
+  Index rows = logits.shape[1], ids = logits.shape[2];
   call.Parallel(CeilDiv(rows, 4), 32 * rows * ids, [&](Index task) {
     for (Index row = 4 * task; row < std::min(rows, 4 * task + 4); ++row) {
       const float* x = logits.data + row * ids;
@@ -41,7 +41,7 @@ inline void CrossEntropyBackward(const Call& call) {
   const int32_t *labels = call.Operand<int32_t>(1).data, *counts = call.Operand<int32_t>(2).data;
   const float *terms = call.Operand(3).data, *cotangent = call.Operand(4).data;
   float* gradient = call.Result(0).data;
-  Index rows = logits.shape[0], ids = logits.shape[1];
+  Index rows = logits.shape[1], ids = logits.shape[2];
   call.Parallel(CeilDiv(rows, 4), 32 * rows * ids, [&](Index task) {
     for (Index row = 4 * task; row < std::min(rows, 4 * task + 4); ++row) {
       float log_total = terms[4 * row + 1], of_log_total = cotangent[4 * row + 1];
@@ -57,6 +57,42 @@ inline void CrossEntropyBackward(const Call& call) {
       write(0, real, cotangent[4 * row + 2]);
       write(real, ids - real, 0);
       if (labels[row] >= 0 && labels[row] < ids) gradient[row * ids + labels[row]] += cotangent[4 * row];
+    }
+  });
+}
+
+// Operands: a student's and a teacher's logits [1, rows, ids], and the log of the teacher's softmax
+// denominator. Result: for each row, the teacher's logit less the student's, on average under the teacher.
+inline void LogitGapForward(const Call& call) {
+  auto student = call.Operand(0);
+  const float *teacher = call.Operand(1).data, *log_totals = call.Operand(2).data;
+  float* gaps = call.Result(0).data;
+  Index rows = student.shape[1], ids = student.shape[2];
+  call.Parallel(CeilDiv(rows, 16), 32 * rows * ids, [&](Index task) {
+    for (Index row = 16 * task; row < std::min(rows, 16 * task + 16); ++row) {
+      Floats sum{};
+      EachVector(ids, [&](Lanes lanes) {
+        Floats taught = lanes.Read(teacher + row * ids, kHidden);
+        sum += Exp(taught - log_totals[row]) * (taught - lanes.Read(student.data + row * ids));
+      });
+      gaps[row] = Sum(sum);
+    }
+  });
+}
+
+// Operands: the teacher's two, and the cotangent. Result: the gradient of the student's logits.
+inline void LogitGapBackward(const Call& call) {
+  auto teacher = call.Operand(0);
+  const float *log_totals = call.Operand(1).data, *cotangent = call.Operand(2).data;
+  float* gradient = call.Result(0).data;
+  Index rows = teacher.shape[1], ids = teacher.shape[2];
+  call.Parallel(CeilDiv(rows, 16), 32 * rows * ids, [&](Index task) {
+    for (Index row = 16 * task; row < std::min(rows, 16 * task + 16); ++row) {
+      float log_total = log_totals[row], factor = -cotangent[row];
+      EachVector(ids, [&](Lanes lanes) {
+        lanes.Write(gradient + row * ids,
+                    Exp(lanes.Read(teacher.data + row * ids, kHidden) - log_total) * factor);
+      });
     }
   });
 }

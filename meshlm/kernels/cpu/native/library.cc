@@ -30,5 +30,7 @@ MESHLM_HANDLER(meshlm_attention_backward, AttentionBackward);
 MESHLM_HANDLER(meshlm_attention_step, AttentionStep);
 MESHLM_HANDLER(meshlm_cross_entropy_forward, CrossEntropyForward);
 MESHLM_HANDLER(meshlm_cross_entropy_backward, CrossEntropyBackward);
+MESHLM_HANDLER(meshlm_logit_gap_forward, LogitGapForward);
+MESHLM_HANDLER(meshlm_logit_gap_backward, LogitGapBackward);
 MESHLM_HANDLER(meshlm_norm_forward, NormForward);
 MESHLM_HANDLER(meshlm_norm_backward, NormBackward);

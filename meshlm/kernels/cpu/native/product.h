@@ -6,25 +6,16 @@
 
 namespace meshlm {
 
-// One task's part of the result. Its share of B, and with a transposed A of that too, stays in the L2 cache.
+// One task's part of the result. Its share of B stays in the L2 cache.
 inline void ProductBlock(Matrix a, Matrix b, Output c, Index rows, Index columns, Index depth) {
-  thread_local Scratch<> packed_b, packed_a;
-  // Rows a power of two apart would compete for the same few lines of the cache.
-  Index a_step = RoundUp(rows, 16) | 16;
+  thread_local Scratch<> packed;
   for (Index first = 0; first < depth; first += kDepth) {
     Index terms = std::min(kDepth, depth - first);
-    float* panels = packed_b.Get(terms * RoundUp(columns, kPanel));
-    Pack(b.From(first, 0), panels, terms, columns);
-    Matrix block = a.From(0, first);
-    if (a.column_step != 1) {
-      float* copy = packed_a.Get(terms * a_step);
-      for (Index k = 0; k < terms; ++k)
-        std::memcpy(copy + k * a_step, block.From(0, k).data, rows * sizeof(float));
-      block = {copy, 1, a_step};
-    }
+    float* panels = packed.Get(terms * RoundUp(columns, kTileColumns));
+    Pack<kTileColumns>(b.From(first, 0), panels, terms, columns);
     bool last = first + terms == depth;
-    Multiply(block, panels, {c.data, c.row_step, first > 0, last ? c.bias : nullptr, last && c.relu}, rows,
-             columns, terms);
+    Output out{c.data, c.row_step, first > 0, last ? c.bias : nullptr, last && c.relu};
+    Multiply<kTileColumns>(a.From(0, first), panels, out, rows, columns, terms);
   }
 }
 
@@ -63,14 +54,14 @@ inline void Product(const Call& call) {
   });
 }
 
-// Operands: x [rows, columns], and optionally a ReLU's output, where x counts as zero unless that is
+// Operands: x [1, rows, columns], and optionally a ReLU's output, where x counts as zero unless that is
 // positive. Results: with a ReLU, what is left of x, which may overwrite it. Then the sum of each column.
 inline void ColumnSums(const Call& call) {
   constexpr Index kRowsAtOnce = 64;
   auto x = call.Operand(0);
   const float* activated = call.Operand(1).data;
   float *masked = call.Result(0).data, *sums = call.Result(1).data;
-  Index rows = x.shape[0], columns = x.shape[1], work = 16 * rows * columns;
+  Index rows = x.shape[1], columns = x.shape[2], work = 16 * rows * columns;
   Index width = RoundUp(CeilDiv(columns, call.Threads(work)), kPanel);
   call.Parallel(CeilDiv(columns, width), work, [&](Index task) {
     Index first = task * width, count = std::min(width, columns - first);

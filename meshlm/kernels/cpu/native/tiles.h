@@ -1,17 +1,19 @@
 // The core of every product: C = A B on one thread, a tile of registers at a time.
 //
-// B is packed in panels of 64 columns, [panel][depth][64]. A is read where it lies, an element at a time.
-// Each element of C is one running sum in order of depth, so the tiling does not change it.
+// B is packed in panels of columns, [panel][depth][width]. A is read an element at a time, where it lies
+// unless it is transposed. Each element of C is one running sum in order of depth, so the tiling does not
+// change it.
 #pragma once
 
 #include <type_traits>
 
-#include "vectors.h"
+#include "call.h"
 
 namespace meshlm {
 
 constexpr Index kPanel = 64;
-constexpr Index kDepth = 256;  // Longer sums are taken in blocks of this many terms.
+constexpr Index kDepth = 256;   // Longer sums are taken in blocks of this many terms.
+constexpr Index kStripGap = 8;  // Strips a power of two apart would compete for a few lines of the cache.
 constexpr int kTileRows = 6;
 #if defined(__AVX512F__) || defined(__aarch64__)
 constexpr int kTileVectors = 4;  // 24 sums in 32 registers.
@@ -88,7 +90,7 @@ inline void EachStrip(Index rows, Function function) {
   }
 }
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, Index kWidth>
 __attribute__((noinline)) void Tile(Matrix a, const float* b, const Output& out, Index columns, Index depth,
                                     Ahead& ahead) {
   const Output c = out;
@@ -99,7 +101,7 @@ __attribute__((noinline)) void Tile(Matrix a, const float* b, const Output& out,
     for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(c.data + i * c.row_step + j, 1, 2);
   }
 #pragma GCC unroll 2
-  for (Index k = 0; k < depth; ++k, a.data += a.column_step, b += kPanel) {
+  for (Index k = 0; k < depth; ++k, a.data += a.column_step, b += kWidth) {
     Fetch<kLinesAhead<kRows>>(next);
     Floats row[kVectors];
 #pragma GCC unroll 4
@@ -124,36 +126,69 @@ __attribute__((noinline)) void Tile(Matrix a, const float* b, const Output& out,
   for (int i = 0; rest < kLanes && i < kRows; ++i) c.Put(i, {(kVectors - 1) * kLanes, rest}, edge[i]);
 }
 
+// Copies a transposed A into strips, [strip][depth][height]. In place, each term would take a line of the
+// cache.
+inline const float* PackStrips(Matrix a, Index rows, Index depth) {
+  constexpr Index kTerms = 8;
+  thread_local Scratch<> scratch;
+  float* strips = scratch.Get(rows * (depth + kStripGap));
+  for (Index first = 0; first < depth; first += kTerms) {
+    Index last = std::min(first + kTerms, depth);
+    for (Index k = last; k < std::min(last + kTerms, depth); ++k) Prefetch(a.From(0, k).data, rows);
+    EachStrip(rows, [&](Index row, auto height) {
+      float* strip = strips + row * (depth + kStripGap);
+      for (Index k = first; k < last; ++k) {
+        std::memcpy(strip + k * height, a.data + k * a.column_step + row, height * sizeof(float));
+      }
+    });
+  }
+  return strips;
+}
+
+template <Index kWidth = kPanel>
 inline void Multiply(Matrix a, const float* panels, Output c, Index rows, Index columns, Index depth,
                      Ahead ahead = {}) {
+  const float* strips = a.column_step == 1 ? nullptr : PackStrips(a, rows, depth);
   EachStrip(rows, [&](Index row, auto height) {
+    Matrix strip = strips ? Matrix{strips + row * (depth + kStripGap), 1, height} : a.From(row, 0);
+    // Each tile fetches a row's worth of the next strip.
+    Index next = row + height, end = columns > kPanel ? std::min(rows, next + kTileRows) : 0;
     for (Index column = 0; column < columns; column += kTileColumns) {
+      for (Index last = std::min(end, next + (kTileColumns > 16 ? 2 : 1)); next < last; ++next) {
+        Prefetch(strips ? strips + next * (depth + kStripGap) : a.From(next, 0).data, depth);
+      }
       Index width = std::min(kTileColumns, columns - column);
-      const float* b = panels + (column - column % kPanel) * depth + column % kPanel;
+      const float* b = panels + (column - column % kWidth) * depth + column % kWidth;
       WithConstant<kTileVectors>(CeilDiv(width, kLanes), [&](auto vectors) {
-        Tile<decltype(height)::value, decltype(vectors)::value>(a.From(row, 0), b, c.From(row, column), width,
-                                                                depth, ahead);
+        Tile<decltype(height)::value, decltype(vectors)::value, kWidth>(strip, b, c.From(row, column), width,
+                                                                        depth, ahead);
       });
     }
   });
 }
 
 // Copies B into panels. Lanes past its last column are zero.
+template <Index kWidth = kPanel>
 inline void Pack(Matrix b, float* panels, Index depth, Index columns) {
-  if (b.column_step == 1) {
-    for (Index k = 0; k < depth; ++k) {
-      EachVector(columns, [&](Lanes lanes) {
-        Index lane = lanes.at & (kPanel - 1);
-        Store(panels + (lanes.at - lane) * depth + k * kPanel + lane, lanes.Read(b.data + k * b.row_step));
-      });
-    }
-    return;
+  constexpr Index kTerms = 4;
+  for (Index first = 0; b.column_step == 1 && first < depth; first += kTerms) {
+    Index last = std::min(first + kTerms, depth);
+    for (Index k = last; k < std::min(last + kTerms, depth); ++k) Prefetch(b.From(k, 0).data, columns);
+    EachVector(columns, [&](Lanes lanes) {
+      Index lane = lanes.at % kWidth;
+      for (Index k = first; k < last; ++k) {
+        Store(panels + (lanes.at - lane) * depth + k * kWidth + lane, lanes.Read(b.data + k * b.row_step));
+      }
+    });
   }
-  for (Index column = 0; column < columns; column += kPanel, panels += depth * kPanel) {
-    Index width = std::min(kPanel, columns - column);
-    for (Index k = 0; width % kLanes && k < depth; ++k)
-      Store(panels + k * kPanel + width - width % kLanes, Floats{});
-    Transpose(b.From(0, column).data, b.column_step, panels, kPanel, width, depth);
+  for (Index column = 0; b.column_step != 1 && column < columns; column += kWidth, panels += depth * kWidth) {
+    Index width = std::min(kWidth, columns - column);
+    for (Index j = column + width; j < std::min(column + 2 * width, columns); ++j)
+      Prefetch(b.From(0, j).data, depth);
+    for (Index k = 0; width % kLanes && k < depth; ++k) {
+      Store(panels + k * kWidth + width - width % kLanes, Floats{});
+    }
+    Transpose(b.From(0, column).data, b.column_step, panels, kWidth, width, depth);
   }
 }
 

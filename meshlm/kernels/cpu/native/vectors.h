@@ -40,6 +40,10 @@ inline Vector Load(const void* from) {
 
 inline void Store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 
+inline void Prefetch(const float* from, Index count) {
+  for (Index i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
 // Some lanes of a row: all of them, or the first `count` at the row's end.
 struct Lanes {
   Index at;
