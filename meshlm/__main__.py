@@ -1,5 +1,5 @@
 import sys
 
-from meshlm.cli import main
+from meshlm.cli import run_as_program
 
-sys.exit(main())
+sys.exit(run_as_program())

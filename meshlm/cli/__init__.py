@@ -4,6 +4,7 @@ They import the library inside `run`, so that `--help` is quick and JAX starts a
 """
 
 import argparse
+import gc
 import importlib
 import json
 import logging
@@ -74,3 +75,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if result.value is not None and text and cluster.prints_results():
         print(text)
     return result.status
+
+
+def run_as_program() -> int:
+    """`main`, in a process of its own. Importing and tracing make millions of objects, and little garbage."""
+    gc.set_threshold(100_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()  # Or the interpreter would look through them all as it exits.

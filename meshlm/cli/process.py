@@ -102,7 +102,7 @@ def _cache_compilations() -> None:
     shares_autotuning = jax.distributed.is_initialized() and jax.default_backend() == "gpu"
     if not shares_autotuning and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compilation"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def check_backend(backend: str | None) -> None:

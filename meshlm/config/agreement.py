@@ -17,7 +17,7 @@ def check_settings_agree(run: Run, folder: ModelFolder, **flags: object) -> None
         return
     facts: dict[str, object] = {"JAX's version": jax.__version__, **assembly.resolved(run.config)}
     with run.layout.active():
-        facts["whether it has native kernels"] = backend().native
+        facts["the kernels"] = backend()
     facts |= {f"--{name}": value for name, value in flags.items()}
     facts |= {"--model_dir": folder.path, "whether it has checkpoints": folder.has_checkpoints()}
     hosts.require_agreement(facts, "Start each with the same flags and files, and a folder that all can see.")

@@ -105,7 +105,10 @@ class Run:
     def vocabularies(self) -> Vocabularies:
         problem = self.experiment.problem
         if self.folder and self.begun:
-            saved, task = self.folder.vocabularies(), problem.source
+            saved, task = (
+                self.origin.vocabularies if self.origin else self.folder.vocabularies(),
+                problem.source,
+            )
             return with_task_vocabularies(saved, task.name) if isinstance(task, SeqioTask) else saved
         source, teacher = self.origin, self.experiment.teacher
         stated = any(x.kind is Kind.USER and _VOCABULARY.fullmatch(x.key) for x in self.config.statements)

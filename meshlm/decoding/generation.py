@@ -126,18 +126,20 @@ def vacant(like: Generation, **sizes: int) -> Generation:
 
 
 def with_rows(generation: Generation, new: Generation, places: jax.Array) -> Generation:
-    """Puts each new row at its place, or nowhere if that is past the end. Nothing of the old row is left."""
+    """Puts each new row at its place, or nowhere if that is past the end.
+
+    Of the old row, only keys and values that the new one's masks hide are left.
+    """
     memory_length = generation.memory.segment.shape["memory_length"] if generation.memory else 0
 
     def put(old: NamedTensor, rows: NamedTensor) -> NamedTensor:
         if "batch" not in old.names:
             return rows
-        index = (slice(None),) * old.shape.axis("batch") + (places,)
+        index = tuple(places if name == "batch" else slice(size) for name, size in rows.shape.items())
         return NamedTensor(old.array.at[index].set(rows.array, mode="drop"), old.names)
 
-    return _map(
-        put, generation, padded(new, slot=generation.visible.shape["slot"], memory_length=memory_length)
-    )
+    whole = padded(new._replace(cache={}), slot=generation.visible.shape["slot"], memory_length=memory_length)
+    return _map(put, generation, whole._replace(cache=new.cache))
 
 
 def advance(model: Model, search: Search, generation: Generation, live_rows: Any = 0) -> Generation:

@@ -37,10 +37,12 @@ class Backend:
     Attributes:
         platform: "cpu", "gpu" or "tpu".
         native: whether the native CPU kernels are used.
+        panel_width: the columns that they take at once on this processor, for which weights are packed.
     """
 
     platform: str
     native: bool = False
+    panel_width: int = 64
 
     def product(self, spec: product.Product, left: Any, right: Any) -> Kernel:
         if self._takes(left, right):
@@ -130,7 +132,7 @@ def backend_for(platform: str, cpu_kernels: CpuKernels) -> Backend:
     if platform != "cpu" or cpu_kernels == "xla":
         return Backend(platform)
     if (obstacle := library.obstacle()) is None:
-        return Backend(platform, native=True)
+        return Backend(platform, native=True, panel_width=library.panel_width())
     advice = "Install a C++17 compiler, such as g++, or name one in $CXX"
     if cpu_kernels == "native":
         raise UserError(

@@ -5,25 +5,26 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-PANEL = 64
-"""The columns that a product takes at once."""
-
 BLOCK = 256
 """For an int8 product, activations are quantized in blocks of this many."""
 
 
 class Packed(NamedTuple):
-    """A matrix [depth, columns], filled up with zeros to multiples of 4 and 64.
+    """A matrix [depth, columns] in panels of `width` columns, with zeros up to multiples of 4 and of that.
 
     Attributes:
-        values: float32 [panels, depth, 64], or int8 [panels, depth / 4, 256] with four rows interleaved.
+        values: float32 [panels, depth, width], or int8 [panels, depth / 4, 4 * width] with four rows interleaved.
         scales: for int8, what each column is multiplied by.
-        totals: for int8, [panels, blocks, 64], the sum of each block of each column.
+        totals: for int8, [panels, blocks, width], the sum of each block of each column.
     """
 
     values: jax.Array
     scales: jax.Array | None = None
     totals: jax.Array | None = None
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[-1] // (1 if self.scales is None else 4)
 
 
 def quantized(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -39,36 +40,37 @@ def quantized(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.round(matrix / jnp.where(scales > 0, scales, 1)[..., None, :]).astype(jnp.int8), scales
 
 
-def pack(matrix: jax.Array, *, int8: bool) -> Packed:
+def pack(matrix: jax.Array, width: int, *, int8: bool) -> Packed:
     depth, columns = matrix.shape
-    matrix = jnp.pad(matrix.astype(jnp.float32), [(0, -depth % 4), (0, -columns % PANEL)])
-    panels = matrix.reshape(len(matrix), -1, PANEL).swapaxes(0, 1)
+    matrix = jnp.pad(matrix.astype(jnp.float32), [(0, -depth % 4), (0, -columns % width)])
+    panels = matrix.reshape(len(matrix), -1, width).swapaxes(0, 1)
     if not int8:
         return Packed(panels)
     values, scales = quantized(panels)
     blocks = jnp.pad(values, [(0, 0), (0, -len(matrix) % BLOCK), (0, 0)]).reshape(
-        len(values), -1, BLOCK, PANEL
+        len(values), -1, BLOCK, width
     )
-    interleaved = values.reshape(len(values), -1, 4, PANEL).swapaxes(2, 3).reshape(len(values), -1, 4 * PANEL)
+    interleaved = values.reshape(len(values), -1, 4, width).swapaxes(2, 3).reshape(len(values), -1, 4 * width)
     return Packed(interleaved, scales.ravel(), blocks.sum(2, dtype=jnp.float32))
 
 
 def unpack(packed: Packed, depth: int, columns: int) -> jax.Array:
     """The float32 matrix that `packed` stands for."""
-    panels = packed.values
+    panels, width = packed.values, packed.width
     if packed.scales is not None:
-        panels = panels.reshape(len(panels), -1, PANEL, 4).swapaxes(2, 3).reshape(len(panels), -1, PANEL)
-        panels = panels * packed.scales.reshape(-1, 1, PANEL)
+        panels = panels.reshape(len(panels), -1, width, 4).swapaxes(2, 3).reshape(len(panels), -1, width)
+        panels = panels * packed.scales.reshape(-1, 1, width)
     return panels.swapaxes(0, 1).reshape(panels.shape[1], -1)[:depth, :columns]
 
 
 def take_columns(packed: Packed, depth: int, columns: jax.Array) -> jax.Array:
     """[..., depth], for indices [...]. That is how a table that is packed for logits is looked up."""
-    panel, lane, row = columns[..., None] // PANEL, columns[..., None] % PANEL, jnp.arange(depth)
+    width = packed.width
+    panel, lane, row = columns[..., None] // width, columns[..., None] % width, jnp.arange(depth)
     flat = packed.values.reshape(len(packed.values), -1)
     if packed.scales is None:
-        return flat[panel, row * PANEL + lane]
-    return flat[panel, (row // 4 * PANEL + lane) * 4 + row % 4] * packed.scales[columns[..., None]]
+        return flat[panel, row * width + lane]
+    return flat[panel, (row // 4 * width + lane) * 4 + row % 4] * packed.scales[columns[..., None]]
 
 
 def reference(

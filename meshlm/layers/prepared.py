@@ -58,7 +58,8 @@ class PackedMatrix:
     @classmethod
     def of(cls, x: NamedTensor, inputs: tuple[str, ...], *, int8: bool) -> "PackedMatrix":
         outputs = x.shape.without(*inputs)
-        parts = packed.pack(x.transpose(*inputs, *outputs).array.reshape(-1, outputs.size), int8=int8)
+        matrix = x.transpose(*inputs, *outputs).array.reshape(-1, outputs.size)
+        parts = packed.pack(matrix, backend().panel_width, int8=int8)
         named = (
             None if y is None else NamedTensor(y, names)
             for y, names in zip(parts, _PACKED_NAMES, strict=True)

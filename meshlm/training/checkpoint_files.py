@@ -76,7 +76,7 @@ def begin_writing(
 ) -> Callable[[], None]:
     """Copies the arrays off the devices, and returns a function that waits until they are stored."""
     flat = {part: _flatten(tree) for part, tree in parts.items()}
-    checksums, finite = jax.device_get(_inspect(flat))
+    checksums, finite = jax.device_get((_checksums(flat), _are_finite(flat)))
     if not finite:
         raise Diverged("the weights are not finite", progress.step)
     arrays = {
@@ -128,7 +128,7 @@ def read_parts(path: epath.Path, record: Record, parts: Mapping[str, Any]) -> di
     if fault := next(filter(None, from_every_host(fault)), None):
         raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {fault}")
     flat: dict[str, Any] = {part: read[part] if named else {} for part, named in wanted.items()}
-    for part, checksums in jax.device_get(_inspect(flat))[0].items():
+    for part, checksums in jax.device_get(_checksums(flat)).items():
         for name, found in checksums.items():
             if found != record.arrays[part][name]["checksum"]:
                 raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {name} is not what was saved.")
@@ -163,16 +163,15 @@ def _flatten(tree: Any) -> dict[str, Any]:
 
 def checksum(tree: Any) -> int:
     """Of all the arrays of a tree. It is the same on any mesh."""
-    return sum(map(int, jax.tree.leaves(jax.device_get(_inspect(tree)[0]))))
+    return sum(map(int, jax.tree.leaves(jax.device_get(_checksums(tree)))))
 
 
 @jax.jit
-def _inspect(tree: Any) -> tuple[Any, jax.Array]:
-    """Each array's checksum, which is the same on any mesh, and whether all values are finite."""
+def _checksums(tree: Any) -> Any:
+    """One for each array, which is the same on any mesh."""
+    return jax.tree.map(lambda x: jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32).sum(), tree)
 
-    def of_array(x: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32).sum()
 
-    return jax.tree.map(of_array, tree), jnp.array(
-        [jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]
-    ).all()
+@jax.jit
+def _are_finite(tree: Any) -> jax.Array:
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()

@@ -65,7 +65,7 @@ def products(equation, *, bias=0, relu=False, dtype="float32", **sizes):
 
 def packed_products(rows, depth, columns, *, int8=False, bias=False, relu=False, live=False):
     def make(backend, generator):
-        weights = packed.pack(normal(generator, depth, columns), int8=int8)
+        weights = packed.pack(normal(generator, depth, columns), backend.panel_width, int8=int8)
         added = normal(generator, columns) if bias else None
         is_live = generator.random(rows) < 0.6 if live else None
         return backend.packed_product(columns, relu), (

@@ -34,7 +34,7 @@ def test_a_native_kernel_does_not_swallow_nan(case):
 @pytest.mark.parametrize("int8", [False, True])
 def test_packed_weights_are_the_matrix_to_within_half_a_step(int8):
     matrix = np.random.default_rng(0).normal(size=(261, 67)).astype(np.float32) * np.arange(67)
-    weights = packed.pack(matrix, int8=int8)
+    weights = packed.pack(matrix, 16, int8=int8)
     unpacked = np.asarray(packed.unpack(weights, *matrix.shape))
     assert (abs(unpacked - matrix) <= abs(matrix).max(0) * (1 / 127 if int8 else 1e-7)).all()
     columns = np.array([[66, 0], [5, 64]])

@@ -61,10 +61,19 @@ def build() -> Path:
 
 
 @functools.cache
+def _loaded() -> ctypes.CDLL:
+    return ctypes.CDLL(str(build()))
+
+
+def panel_width() -> int:
+    return _loaded().meshlm_panel_width()
+
+
+@functools.cache
 def obstacle() -> str | None:
     """Loads the library. If that cannot be done, says why."""
     try:
-        library = ctypes.CDLL(str(build()))
+        library = _loaded()
     except subprocess.CalledProcessError as error:
         lines = [line for line in error.stderr.splitlines() if "error" in line]
         return f"{error.cmd[0]} failed" + (f" ({lines[0].strip()})" if lines else "")

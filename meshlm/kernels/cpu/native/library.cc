@@ -22,6 +22,9 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remaining
       name, meshlm::Run<meshlm::kernel>, \
       xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
 
+// The width of the panels that weights are to be packed in.
+extern "C" int meshlm_panel_width() { return meshlm::kTileColumns; }
+
 MESHLM_HANDLER(meshlm_product, Product);
 MESHLM_HANDLER(meshlm_column_sums, ColumnSums);
 MESHLM_HANDLER(meshlm_packed_product, PackedProduct);

@@ -57,23 +57,23 @@ struct Quantized {
     });
     float lowest = -Largest(low), range = Largest(high) - lowest, inverse = range > 1e-30f ? 255 / range : 0;
     scale = range / 255, offset = lowest - kLowestCode * scale + Sum(poison);  // NaN stays NaN.
-    using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+    int32_t wide[kDepth] = {};
     EachVector(length, [&](Lanes lanes) {
       Ints rounded = __builtin_convertvector((lanes.Read(x, lowest) - lowest) * inverse + 0.5f, Ints);
-      Bytes bytes = __builtin_convertvector(rounded + kLowestCode, Bytes);
-      std::memcpy(codes + lanes.at, &bytes, kLanes);
+      std::memcpy(wide + lanes.at, &rounded, sizeof rounded);
     });
+    for (Index k = 0; k < kDepth; ++k) codes[k] = wide[k] + kLowestCode;
   }
 };
 
-// `b` is [depth / 4][64][4]. `totals` has the sum of each of its columns.
+// `b` is [depth / 4][width][4]. `totals` has the sum of each of its columns.
 template <int kRows>
 __attribute__((noinline)) void Int8Tile(const Quantized* a, const int8_t* b, const float* totals,
                                         const Output& out, Index depth, Ahead& ahead) {
   const Output c = out;
   Ints sums[kRows][kTileVectors] = {};
   const char* next = ahead.Take(16 * kLinesAhead<kRows> * depth, b);
-  for (Index k = 0; k < depth; k += 4, b += 4 * kPanel) {
+  for (Index k = 0; k < depth; k += 4, b += 4 * kTileColumns) {
     Fetch<kLinesAhead<kRows>>(next);
 #pragma GCC unroll 6
     for (int i = 0; i < kRows; ++i) {
@@ -93,10 +93,10 @@ __attribute__((noinline)) void Int8Tile(const Quantized* a, const int8_t* b, con
   }
 }
 
-// Operands: x [rows, depth], weights [panels, padded depth, 64], and optionally a bias [columns] and which
-// rows are live. int8 weights also have scales [panels * 64] and totals [panels, blocks of depth, 64].
+// Operands: x [rows, depth], weights [panels, padded depth, width], and optionally a bias [columns] and which
+// rows are live. int8 weights also have scales [panels * width] and totals [panels, blocks of depth, width].
 inline void PackedProduct(const Call& call) {
-  constexpr Index kRowsAtOnce = 192, kPanelsAtOnce = 4, kStep = kDepth + 16;
+  constexpr Index kRowsAtOnce = 132, kPanelsAtOnce = 256 / kTileColumns, kStep = kDepth + 16;
   auto x = call.Operand(0);
   auto weights = call.Operand<int8_t>(1);
   auto result = call.Result(0);
@@ -104,7 +104,7 @@ inline void PackedProduct(const Call& call) {
   const bool *is_live = call.Operand<bool>(3).data, relu = call.Option("relu");
   Index depth = x.shape[1], columns = result.shape[1], panels = weights.shape[0],
         blocks = CeilDiv(depth, kDepth);
-  Index row_bytes = kPanel * (scales ? 1 : sizeof(float)), panel_bytes = RoundUp(depth, 4) * row_bytes;
+  Index row_bytes = kTileColumns * (scales ? 1 : sizeof(float)), panel_bytes = RoundUp(depth, 4) * row_bytes;
   const Output output{result.data, columns, false, bias, relu};
 
   std::vector<Index> live;
@@ -140,14 +140,14 @@ inline void PackedProduct(const Call& call) {
   // With few rows, the time goes on reading the weights.
   Index work = std::max<Index>(rows, 16) * depth * columns, threads = call.Threads(work),
         down = CeilDiv(rows, kRowsAtOnce);
-  Index across = std::min(panels, threads * std::clamp<Index>(panels / (16 * threads), 1, 8));
+  Index across = std::min(panels, threads * std::clamp<Index>(columns / (1024 * threads), 1, 8));
   call.Parallel(down * across, work, [&](Index task) {
     Index top = rows * (task / across) / down, height = rows * (task / across + 1) / down - top;
     Index begin = panels * (task % across) / across, end = panels * (task % across + 1) / across;
     // Several panels share each block of many rows while it is in the cache. Few rows read weights in order.
-    Index group = height * depth > 32 * 1024 ? kPanelsAtOnce : 1;
+    Index group = height * depth > 6 * 1024 ? kPanelsAtOnce : 1;
     thread_local Scratch<> scratch;
-    float* sums = scratch.Get(group * height * kPanel);
+    float* sums = scratch.Get(group * height * kTileColumns);
     auto at = [&](Index panel, Index block) {
       return weights.data + panel * panel_bytes + block * kDepth * row_bytes;
     };
@@ -160,28 +160,27 @@ inline void PackedProduct(const Call& call) {
                                            : at(last, 0);
           Ahead ahead{reinterpret_cast<const char*>(next),
                       reinterpret_cast<const char*>(next) + kDepth * row_bytes};
-          Output c{sums + (panel - first) * height * kPanel, kPanel, block > 0};
+          Output c{sums + (panel - first) * height * kTileColumns, kTileColumns, block > 0};
           Index terms = std::min(kDepth, depth - block * kDepth);
           if (floats) {
             Matrix a{floats + (block * rows + top) * kStep, kStep, 1};
-            Multiply(a, reinterpret_cast<const float*>(at(panel, block)), c, height, kPanel, terms, ahead);
+            Multiply<kTileColumns>(a, reinterpret_cast<const float*>(at(panel, block)), c, height,
+                                   kTileColumns, terms, ahead);
             continue;
           }
           EachStrip(height, [&](Index row, auto strip) {
-            for (Index j = 0; j < kPanel; j += kTileColumns) {
-              Int8Tile<decltype(strip)::value>(codes + block * rows + top + row, at(panel, block) + 4 * j,
-                                               totals + (panel * blocks + block) * kPanel + j, c.From(row, j),
-                                               terms, ahead);
-            }
+            Int8Tile<decltype(strip)::value>(codes + block * rows + top + row, at(panel, block),
+                                             totals + (panel * blocks + block) * kTileColumns, c.From(row, 0),
+                                             terms, ahead);
           });
         }
       }
       for (Index i = 0; i < height; ++i) {
         for (Index panel = first; panel < last; ++panel) {
-          Output out = output.From(live[top + i], panel * kPanel);
-          EachVector(std::min(kPanel, columns - panel * kPanel), [&](Lanes lanes) {
-            Floats sum = Load(sums + ((panel - first) * height + i) * kPanel + lanes.at);
-            out.Put(0, lanes, scales ? sum * Load(scales + panel * kPanel + lanes.at) : sum);
+          Output out = output.From(live[top + i], panel * kTileColumns);
+          EachVector(std::min(kTileColumns, columns - panel * kTileColumns), [&](Lanes lanes) {
+            Floats sum = Load(sums + ((panel - first) * height + i) * kTileColumns + lanes.at);
+            out.Put(0, lanes, scales ? sum * Load(scales + panel * kTileColumns + lanes.at) : sum);
           });
         }
       }

@@ -63,8 +63,7 @@ struct Ahead {
 
 // A tile of few rows uses up its weights sooner, and so fetches more cache lines at each step.
 template <int kRows>
-constexpr int kLinesAhead =
-    kRows == kTileRows ? 1 : kTileColumns / (kRows > 2 ? 32 : 16) + (kTileColumns < 32);
+constexpr int kLinesAhead = kRows == kTileRows ? 1 : CeilDiv(kTileColumns, kRows > 2 ? 32 : 16);
 
 template <int kLines>
 inline void Fetch(const char*& from) {
