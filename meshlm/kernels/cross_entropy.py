@@ -41,6 +41,6 @@ XLA = Kernel(reference, lambda *operands: (reference(*operands),) * 2, _backward
 def logit_gap(student: jax.Array, teacher: jax.Array, log_normalizer: jax.Array) -> jax.Array:
     """[...], the teacher's logit less the student's, on average under the teacher's softmax.
 
-    It is the one term of a KL divergence that the two cross-entropies lack. Only `student` may have a gradient.
+    A KL divergence is this and the two log-normalizers. Only `student` may have a gradient.
     """
     return (jnp.exp(teacher - log_normalizer[..., None]) * (teacher - student)).sum(-1)

@@ -10,7 +10,7 @@ BLOCK = 256
 
 
 class Packed(NamedTuple):
-    """A matrix [depth, columns] in panels of `width` columns, with zeros up to multiples of 4 and of that.
+    """A matrix [depth, columns] in panels of `width` columns, padded to whole panels and 4 rows.
 
     Attributes:
         values: float32 [panels, depth, width], or int8 [panels, depth / 4, 4 * width] with four rows interleaved.

@@ -140,7 +140,7 @@ inline void PackedProduct(const Call& call) {
   // With few rows, the time goes on reading the weights.
   Index work = std::max<Index>(rows, 16) * depth * columns, threads = call.Threads(work),
         down = CeilDiv(rows, kRowsAtOnce);
-  Index across = std::min(panels, threads * std::clamp<Index>(columns / (1024 * threads), 1, 8));
+  Index across = std::min(panels, threads * std::clamp<Index>(columns / (128 * threads), 1, 32));
   call.Parallel(down * across, work, [&](Index task) {
     Index top = rows * (task / across) / down, height = rows * (task / across + 1) / down - top;
     Index begin = panels * (task % across) / across, end = panels * (task % across + 1) / across;

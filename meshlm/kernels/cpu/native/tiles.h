@@ -99,7 +99,7 @@ __attribute__((noinline)) void Tile(Matrix a, const float* b, const Output& out,
   for (int i = 0; i < kRows; ++i) {
     for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(c.data + i * c.row_step + j, 1, 2);
   }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k, a.data += a.column_step, b += kWidth) {
     Fetch<kLinesAhead<kRows>>(next);
     Floats row[kVectors];
