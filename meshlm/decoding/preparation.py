@@ -21,6 +21,7 @@ from meshlm.layers import (
     weights_of,
 )
 from meshlm.layers.prepared import Cast, PackedMatrix, Prepared
+from meshlm.layers.stack import Chain
 from meshlm.mesh import Layout, NamedTensor, constrain, is_named, unstack
 from meshlm.mesh.active import active_layout, backend, ways
 from meshlm.models import Model
@@ -51,6 +52,9 @@ def prepared(model: Model, weights: Weights, *, int8: bool = False, gather: bool
     """
     model = nnx.clone(model)
     forms = _forms(model)
+    for _, chain in nnx.iter_modules(model):
+        if isinstance(chain, Chain) and type(layer := getattr(chain, "layer", None)) is FeedForward:
+            layer.skips_padding = True
 
     def converted(path: tuple[Any, ...], declared: Weight, by_block: bool) -> Any:
         form = forms.get(id(declared), _Form())
@@ -77,8 +81,9 @@ def prepared(model: Model, weights: Weights, *, int8: bool = False, gather: bool
 def restored(ready: Model, model: Model) -> Weights:
     """The weights of `model` that a prepared copy of it holds, in float32 again."""
     found: dict[str, list[NamedTensor]] = {}
+    stacks = {(*path, "blocks") for path, each in nnx.iter_modules(ready) if isinstance(each, LayerStack)}
     for path, weight in nnx.to_flat_state(nnx.state(ready, Weight)):
-        parts = (part for part, before in zip(path, (None, *path), strict=False) if before != "blocks")
+        parts = (part for i, part in enumerate(path) if path[:i] not in stacks)
         found.setdefault("/".join(map(str, parts)), []).append(weight.read())
     return {
         path: NamedTensor(jnp.stack([x.array for x in found[path]]).reshape(like.shape.sizes), like.names)

@@ -138,7 +138,7 @@ def _backward(
         normalizer, *given = _block(by_query, i)
 
         def share(*differentiated: Any) -> list[jax.Array]:
-            y = Operands(*differentiated, *x[4:])
+            y = Operands._make([*differentiated, *x[4:]])
             probabilities = jnp.exp(_masked_scores(multiply, options, y) - normalizer.swapaxes(1, 2))
             total = probabilities.sum(-1, keepdims=True).swapaxes(1, 2)
             return [weighted_values(options, y, probabilities, multiply), total]

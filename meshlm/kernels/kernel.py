@@ -91,11 +91,14 @@ class Kernel:
         count = len(known)  # The rules outlive this trace, and must not hold its arrays.
 
         def tangent(*arrays: Any) -> list[Any]:
-            given = structure.unflatten(arrays[:count])
+            given = jax.tree.unflatten(structure, arrays[:count])
             return jax.tree.leaves(exact_tangent(given, list(arrays[count:])))
 
         def transpose(cotangents: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-            given = (*structure.unflatten(arrays[:count]), result_structure.unflatten(cotangents))
+            given = (
+                *jax.tree.unflatten(structure, arrays[:count]),
+                jax.tree.unflatten(result_structure, cotangents),
+            )
             return [None] * count + _call(gradients, exact_gradients, given)
 
         found = _primitive.bind(
@@ -104,7 +107,7 @@ class Kernel:
             program=None,
             rules=_Rules(tangent, tuple(x.to_tangent_aval() for x in avals), transpose=transpose),
         )
-        return result, result_structure.unflatten(found)
+        return result, jax.tree.unflatten(result_structure, found)
 
 
 def filled(result: Any, cotangent: Any) -> Any:
@@ -134,7 +137,9 @@ def _call(
 ) -> Any:
     """`fast(*operands)`, which is transformed as `exact` is, unless there is a rule to `linearize` it."""
     arrays, structure = jax.tree.flatten(tuple(operands))
-    traced, shapes = jax.make_jaxpr(lambda *x: fast(*structure.unflatten(x)), return_shape=True)(*arrays)
+    traced, shapes = jax.make_jaxpr(lambda *x: fast(*jax.tree.unflatten(structure, x)), return_shape=True)(
+        *arrays
+    )
     live, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
     program, captured = core.ClosedJaxpr(live, traced.consts), []
     if any(isinstance(x, jax.core.Tracer) for x in traced.consts):
@@ -143,18 +148,18 @@ def _call(
     skipped = len(captured)
 
     def flat_exact(*arrays: Any) -> list[Any]:
-        return jax.tree.leaves(exact(*structure.unflatten(arrays[skipped:])))
+        return jax.tree.leaves(exact(*jax.tree.unflatten(structure, arrays[skipped:])))
 
     def flat_linearize(arrays: Sequence[Any], tangents: Sequence[Any]) -> Any:
         assert linearize
         if any(x is not None for x in tangents[:skipped]):
             raise TypeError("A kernel has gradients only for its operands, and not for what it closes over.")
-        found = linearize(*(structure.unflatten(x[skipped:]) for x in (arrays, tangents)))
+        found = linearize(*(jax.tree.unflatten(structure, x[skipped:]) for x in (arrays, tangents)))
         return tuple(map(jax.tree.leaves, found))
 
     rules = _Rules(flat_exact, tuple(program.out_avals), linearize and flat_linearize)
-    return jax.tree.structure(shapes).unflatten(
-        _primitive.bind(*captured, *arrays, program=program, rules=rules)
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), _primitive.bind(*captured, *arrays, program=program, rules=rules)
     )
 
 

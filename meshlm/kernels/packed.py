@@ -13,7 +13,7 @@ class Packed(NamedTuple):
     """A matrix [depth, columns] in panels of `width` columns, padded to whole panels and 4 rows.
 
     Attributes:
-        values: float32 [panels, depth, width], or int8 [panels, depth / 4, 4 * width] with four rows interleaved.
+        values: float32 [panels, depth, width], or int8 [panels, depth / 4, 4 * width], interleaved by 4.
         scales: for int8, what each column is multiplied by.
         totals: for int8, [panels, blocks, width], the sum of each block of each column.
     """

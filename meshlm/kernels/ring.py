@@ -53,7 +53,7 @@ def flash_kernel(options: Options, forward: Forward, backward: Backward) -> Kern
 
     def whole_backward(operands: Sequence[Any], saved: Any, cotangent: jax.Array) -> Sequence[Any]:
         def gradients(x: Operands) -> list[Any]:
-            return list(backward(options, x, *saved, cotangent))
+            return list(backward(options, x, saved[0], saved[1], cotangent))
 
         def following_keys(found: list[Any]) -> list[Any]:
             return [found[0], *send(found[1:3]), found[3]]

@@ -147,7 +147,7 @@ class SelfAttention(_Attention):
 
         with jax.named_scope(CAUSAL_SCOPE if context.in_decoder else "all_pairs"):
             attended = self._attend(query, key, value, self._pairs(context), context)
-        return self.output(attended, live=live)
+        return self.output.apply(attended, live=live)
 
     def _pairs(self, context: Context) -> Pairs:
         if rules := context.rules():
@@ -179,7 +179,7 @@ class CrossAttention(_Attention):
             )
         live = context.segment > 0
 
-        query = _normed(self.query(x, live=live), self.query_norm)
+        query = _normed(self.query.apply(x, live=live), self.query_norm)
         if context.mode == "step" and context.cache:
             key, value = context.cache["key"], context.cache["value"]
         else:
@@ -191,4 +191,4 @@ class CrossAttention(_Attention):
         pairs: Pairs = Grouped(context.segment, memory.segment)
         if context.mode == "step":
             pairs = Masked((context.segment == memory.segment) & live)
-        return self.output(self._attend(query, key, value, pairs, context), live=live)
+        return self.output.apply(self._attend(query, key, value, pairs, context), live=live)

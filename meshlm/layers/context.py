@@ -51,7 +51,7 @@ class _ByRule(NamedTensor):
 
 
 jax.tree_util.register_pytree_node(
-    _ByRule, lambda x: ([x.array], x.names), lambda names, x: NamedTensor(*x, names)
+    _ByRule, lambda x: ([x.array], x.names), lambda names, x: cast(Any, NamedTensor(x[0], names))
 )
 
 
@@ -99,8 +99,8 @@ class Context:
     path: str = ""
 
     def __post_init__(self) -> None:
-        if (self.slot is not None) != (self.mode == "step"):
-            raise ValueError("A context has a slot exactly if its mode is 'step'.")
+        if (self.slot is not None, self.cache is not None) != (self.mode == "step", self.mode != "rows"):
+            raise ValueError("A context with a cache has the mode 'prefill', or with a slot too, 'step'.")
 
     @classmethod
     def over(

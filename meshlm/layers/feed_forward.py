@@ -35,6 +35,9 @@ class FeedForward(nnx.Module):
         dropout_rate: on the hidden layer.
     """
 
+    # For decoding, where the stack calls it. Within another layer, its tokens may be in another order.
+    skips_padding = False
+
     def __init__(
         self,
         d_model: int,
@@ -57,12 +60,13 @@ class FeedForward(nnx.Module):
         self.output = Linear(wide, narrow, use_bias=use_bias)
 
     def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
-        activate, live = lift(_ACTIVATIONS[self.activation]), context.segment > 0
+        activate = lift(_ACTIVATIONS[self.activation])
+        live = context.segment > 0 if self.skips_padding else None
         if self.gate is not None:
             gate, hidden = project(x, self.gate, self.hidden, live=live)
             hidden = activate(gate) * hidden
         elif self.activation == "relu":
-            hidden = self.hidden(x, live=live, relu=True)
+            hidden = self.hidden.apply(x, live=live, relu=True)
         else:
-            hidden = activate(self.hidden(x, live=live))
-        return self.output(context.dropout(hidden, self.dropout_rate), live=live)
+            hidden = activate(self.hidden.apply(x, live=live))
+        return self.output.apply(context.dropout(hidden, self.dropout_rate), live=live)

@@ -47,13 +47,22 @@ class Linear(nnx.Module):
         inputs, outputs = (Shape((name, shape[name]) for name in x) for x in (self.inputs, self.outputs))
         self.adapter = nnx.data(Adapter(shape.without(*inputs, *outputs), inputs, outputs, rank, scale))
 
-    def __call__(self, x: NamedTensor, *, live: NamedTensor | None = None, relu: bool = False) -> NamedTensor:
-        """The result has the type of `x`.
+    def __call__(self, x: NamedTensor) -> NamedTensor:
+        """The result has the type of `x`."""
+        return self._fused(x, None, relu=False)
+
+    def apply(self, x: NamedTensor, *, live: NamedTensor | None = None, relu: bool = False) -> NamedTensor:
+        """The call, with what a CPU can do in the same pass. A subclass's own call is kept as it is.
 
         Args:
-            live: the tokens whose results matter. Decoding on a CPU spends no time on the others.
-            relu: apply a ReLU too, which a CPU does in the same pass.
+            live: the tokens whose results matter. Decoding spends no time on the others.
+            relu: apply a ReLU too.
         """
+        if type(self).__call__ is Linear.__call__:
+            return self._fused(x, live, relu=relu)
+        return lift(jax.nn.relu)(self(x)) if relu else self(x)
+
+    def _fused(self, x: NamedTensor, live: NamedTensor | None, *, relu: bool) -> NamedTensor:
         kernel = self.kernel.operand(x.dtype)
         if self.adapter is None and backend().native:
             bias = None if self.bias is None else self.bias.read()
@@ -106,11 +115,13 @@ def project(x: NamedTensor, *maps: Linear, live: NamedTensor | None = None) -> l
     for each in maps:
         kernel = each.kernel.get_value()
         kind = (kernel.shape, each.inputs, each.bias is None, each.adapter is None)
-        groups.setdefault(kind if pays and not isinstance(kernel, Prepared) else id(each), []).append(each)
+        groups.setdefault(
+            kind if pays and type(each) is Linear and not isinstance(kernel, Prepared) else id(each), []
+        ).append(each)
     results = {}
     for first, *others in groups.values():
         if not others:
-            results[id(first)] = first(x, live=live)
+            results[id(first)] = first.apply(x, live=live)
             continue
         kernels = [each.kernel.read(x.dtype).broadcast_to(Shape(fused=1)) for each in (first, *others)]
         order = (*kernels[0].shape.without("fused", *first.outputs), "fused", *first.outputs)

@@ -146,7 +146,7 @@ def _chunked(function: TokenLoss, learned: _Learned, given: Any) -> tuple[jax.Ar
 
     @under_layout
     def values(*arrays: jax.Array) -> tuple[jax.Array, Any]:
-        return _values(function, *structure.unflatten(arrays))
+        return _values(function, *jax.tree.unflatten(structure, arrays))
 
     @under_layout
     def forward(*arrays: jax.Array) -> Any:
@@ -155,7 +155,7 @@ def _chunked(function: TokenLoss, learned: _Learned, given: Any) -> tuple[jax.Ar
             (total, others), (of_states, of_readout) = both(*chunk)
             return jax.tree.map(jnp.add, sums, (total, of_readout)), (others, of_states)
 
-        learned, given = structure.unflatten(arrays)
+        learned, given = jax.tree.unflatten(structure, arrays)
         zeros = _map(constrain, jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), learned[1]))
         (total, of_readout), (others, of_states) = _scan(add, (jnp.zeros(()), zeros), (learned, given))
         return (total, others), jax.tree.leaves((of_states, of_readout))
@@ -165,7 +165,7 @@ def _chunked(function: TokenLoss, learned: _Learned, given: Any) -> tuple[jax.Ar
         if not jax.tree.leaves(cotangents[1]):
             return [cotangents[0] * x for x in gradients]
         # An objective has built a loss of its own on the other values, which takes a second pass.
-        learned, given = structure.unflatten(arrays)
+        learned, given = jax.tree.unflatten(structure, arrays)
         results, pull_back = jax.vjp(lambda learned: _values(function, learned, given), learned)
         return jax.tree.leaves(pull_back(filled(results, cotangents)))
 

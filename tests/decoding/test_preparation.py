@@ -35,8 +35,9 @@ def compiled_loop(made, monkeypatch):
         found.append(advance.lower(*arguments).compile().as_text())
         return advance(*arguments)
 
-    monkeypatch.setattr(batching, "_advance", recording)
-    made.predict(TEXTS)
+    with monkeypatch.context() as patch:
+        patch.setattr(batching, "_advance", recording)
+        made.predict(TEXTS)
     return found[0]
 
 
@@ -75,7 +76,10 @@ def test_no_float32_copy_is_kept_beside_narrower_weights():
 
 def test_fsdp_weights_are_gathered_before_the_loop(monkeypatch):
     made = predictor("batch:2", "batch:batch", "d_model:batch")
-    assert not re.findall(r"= \(?f32\S* all-gather", compiled_loop(made, monkeypatch))
+    gathers = [
+        compiled_loop(each, monkeypatch).count(" all-gather(") for each in (made, predictor("batch:2"))
+    ]
+    assert gathers[0] == gathers[1]
     assert made.predict(TEXTS) == predictor("batch:1").predict(TEXTS)
 
 

@@ -67,7 +67,7 @@ def packed_products(rows, depth, columns, *, int8=False, bias=False, relu=False,
     def make(backend, generator):
         weights = packed.pack(normal(generator, depth, columns), backend.panel_width, int8=int8)
         added = normal(generator, columns) if bias else None
-        is_live = generator.random(rows) < 0.6 if live else None
+        is_live = generator.integers(0, 2, rows, np.int32) if live else None
         return backend.packed_product(columns, relu), (
             normal(generator, rows, depth),
             added,
@@ -148,7 +148,7 @@ def attentions(
             mask = generator.random((batch, queries, keys)) < 0.6
             mask[0, 0] = False
             pair_bias = normal(generator, batch, queries if prefix else 1, heads[0], keys) if bias else None
-            x = x._replace(mask=mask, pair_bias=pair_bias)
+            x = x._replace(mask=mask.astype(np.int32 if bias else bool), pair_bias=pair_bias)
         else:
             of_queries = groups(generator, batch, queries)
             x = x._replace(

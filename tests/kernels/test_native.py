@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from meshlm.kernels.cpu import library
 from meshlm.mesh import make_layout
 from meshlm.optimizers import SGD
 from meshlm.training import Optimization, TrainStep
@@ -67,3 +68,13 @@ def test_the_setting_forces_either_path(cpu_kernels, count):
     step = TrainStep(model, layout, Optimization(optimizer=SGD(), learning_rate=1.0), total_steps=1)
     text = step.trace(layout.place(tiny.packed_rows(2, 16))).lower().as_text()
     assert len(set(re.findall(r"@meshlm_(?!column_sums)\w+", text))) == count
+
+
+def test_with_no_home_the_library_is_built_in_the_cache_folder(tmp_path, monkeypatch):
+    (tmp_path / "home").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("MESHLM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(library, "_SOURCES", tmp_path / "sources")
+    (tmp_path / "sources").mkdir()
+    (tmp_path / "sources/library.cc").write_text("int nothing;")
+    assert library.build().parent == tmp_path / "cache/kernels"

@@ -21,3 +21,19 @@ def test_maps_that_are_alike_share_a_product_and_keep_their_results(cpu_kernels,
         expected = np.einsum("lm,mhk->lhk", x.array, own["kernel"].array) + own["bias"].array
         np.testing.assert_allclose(y.transpose("length", "heads", "d_kv").array, expected, atol=1e-5)
     assert [each.primitive.name for each in traced.eqns].count("kernel") == products
+
+
+def test_a_subclass_keeps_its_own_call_inside_a_layer():
+    class Doubled(layers.Linear):
+        def __call__(self, x):
+            return super().__call__(x) * 2
+
+    plain, changed = layers.FeedForward(4, d_ff=6), layers.FeedForward(4, d_ff=6)
+    changed.hidden = Doubled(Shape(d_model=4), Shape(d_ff=6))
+    x, ones = (
+        named(np.ones((1, 2, 4), np.float32), "batch", "length", "d_model"),
+        named([[1, 1]], "batch", "length"),
+    )
+    context, weights = layers.Context.over(ones, ones, ones > 0), tiny.random_weights(plain)
+    first, second = (layers.with_weights(each, weights)(x, context).array for each in (plain, changed))
+    np.testing.assert_allclose(second, 2 * first, rtol=1e-5)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from meshlm.kernels.attention import Operands, Options, plain
-from meshlm.kernels.cpu.library import call
+from meshlm.kernels.cpu.library import call, flags
 from meshlm.kernels.cpu.products import column_sums
 from meshlm.kernels.kernel import Kernel
 from meshlm.kernels.ring import flash_kernel
@@ -26,7 +26,7 @@ def step(options: Options) -> Kernel:
             "attention_step",
             [shape],
             *x[:3],
-            x.mask,
+            flags(x.mask),
             x.pair_bias,
             scale=options.scale,
             score_cap=options.score_cap,
@@ -44,7 +44,7 @@ def _call(name: str, shapes: Any, options: Options, x: Operands, *more: jax.Arra
         x.query_group.astype(jnp.int32),
         x.key_group.astype(jnp.int32),
         jnp.stack([x.query_place[0], x.key_place[0]]).astype(jnp.int32),
-        x.is_open,
+        flags(x.is_open),
         x.query_counter,
         x.key_counter,
         None if x.offset_bias is None else jnp.pad(x.offset_bias[:, ::-1], [(0, 0), (0, _SPARE)]),

@@ -1,5 +1,7 @@
 """Builds the C++ for this processor on first use, and calls it through XLA's foreign function interface."""
 
+import atexit
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -8,6 +10,7 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -22,6 +25,7 @@ import jaxlib
 _logger = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent / "native"
+_ROOM = 10**7  # Bytes, for a build.
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", "-pthread")
 
 
@@ -38,26 +42,40 @@ def build() -> Path:
     macros = sorted(run([*command, "-dM", "-E", "-x", "c++", os.devnull]).stdout.splitlines())
     sources = [each.read_bytes() for each in sorted(_SOURCES.iterdir())]
     digest = hashlib.sha256(repr((command, macros, sources, jaxlib.__version__)).encode()).hexdigest()
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "meshlm" / "kernels"
-    path = folder / f"{digest[:24]}.so"
-    if not path.exists():
+    name = f"{digest[:24]}.so"
+    built = (folder / name for folder in _folders() if os.access(folder / name, os.R_OK))
+    if found := next(built, None):
+        return found
+    path = next(filter(_can_write, _folders()), None) or _temporary_folder()
+    with filelock.FileLock(path / f"{name}.lock"), tempfile.TemporaryDirectory(dir=path) as work:
+        if not (path / name).exists():
+            _logger.info("Building the native CPU kernels for this processor, once.")
+            made, headers = Path(work, name), jax.ffi.include_dir()
+            run([*command, "-isystem", headers, str(_SOURCES / "library.cc"), "-o", str(made)])
+            with made.open("rb") as file:
+                os.fsync(file.fileno())  # Or a power cut could leave half a library under its name.
+            made.replace(path / name)
+    return path / name
+
+
+def _folders() -> list[Path]:
+    """The user's own cache comes first, so that runs with caches of their own share one build."""
+    own = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "meshlm")
+    others = (os.environ.get(name, "") for name in ("MESHLM_CACHE_DIR", "MESHLM_LOCAL_CACHE_DIR"))
+    return [Path(os.path.expanduser(x), "kernels") for x in (own, *others) if x and "://" not in x]
+
+
+def _can_write(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=folder) as work:
-            if not path.exists():
-                _logger.info("Building the native CPU kernels for this processor, once.")
-                made = Path(work, path.name)
-                run(
-                    [
-                        *command,
-                        "-isystem",
-                        jax.ffi.include_dir(),
-                        str(_SOURCES / "library.cc"),
-                        "-o",
-                        str(made),
-                    ]
-                )
-                made.replace(path)
-    return path
+        return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _ROOM
+    return False
+
+
+def _temporary_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="meshlm-kernels-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 @functools.cache
@@ -82,6 +100,11 @@ def obstacle() -> str | None:
     for name in re.findall(r"MESHLM_HANDLER\((meshlm_\w+)", (_SOURCES / "library.cc").read_text()):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return None
+
+
+def flags(x: jax.Array | None) -> jax.Array | None:
+    """As the bytes that a kernel reads them as, whatever type they come in."""
+    return None if x is None else x.astype(bool)
 
 
 def call(

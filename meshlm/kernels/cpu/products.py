@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from meshlm.kernels import packed
-from meshlm.kernels.cpu.library import call
+from meshlm.kernels.cpu.library import call, flags
 from meshlm.kernels.kernel import Kernel
 from meshlm.kernels.product import Labels, Product, kernel_of, reordered
 
@@ -68,7 +68,9 @@ def packed_product(columns: int, relu: bool) -> Kernel:
 
     def forward(x: jax.Array, bias: Any, live: Any, values: jax.Array, *rest: Any) -> tuple[jax.Array, None]:
         rows = x.reshape(-1, x.shape[-1])
-        [result] = call("packed_product", [(len(rows), columns)], rows, values, bias, live, *rest, relu=relu)
+        [result] = call(
+            "packed_product", [(len(rows), columns)], rows, values, bias, flags(live), *rest, relu=relu
+        )
         return result.reshape(*x.shape[:-1], columns), None
 
     return Kernel(functools.partial(packed.reference, columns, relu), forward, per_device=True)

@@ -74,7 +74,8 @@ class Scratch {
 
   T* Get(Index size) {
     if (size > size_ || (kExact && size != size_)) {
-      operator delete(data_, kAlignment);
+      operator delete(std::exchange(data_, nullptr), kAlignment);
+      size_ = 0;
       data_ = static_cast<T*>(operator new(size * sizeof(T), kAlignment));
       size_ = size;
     }
