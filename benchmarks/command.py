@@ -104,8 +104,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--peer_batch_sizes",
         **counts,
-        default=[64],
-        help="CTranslate2 translates with each, and the fastest counts (default 64)",
+        default=[128],
+        help="CTranslate2 translates with each, and the fastest counts (default 128)",
     )
     add(
         "--peer_workers",

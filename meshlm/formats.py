@@ -34,8 +34,8 @@ class Format:
             )
 
 
-MODEL_FOLDER = Format("model folder", 1)
+MODEL_FOLDER = Format("model folder", 2)
 CHECKPOINT = Format("checkpoint", 1)
 VOCABULARY = Format("vocabulary", 1)
 CACHE_ENTRY = Format("cache entry", 1)
-SWEEP = Format("sweep", 1)
+SWEEP = Format("sweep", 2)

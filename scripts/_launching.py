@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.util
+import os
 import signal
 import sys
 import time
@@ -27,8 +27,10 @@ class UserError(Exception):
 
 def say(message: str) -> None:
     # A closed terminal must not keep a launcher from cleaning up.
-    with contextlib.suppress(OSError):
+    try:
         print(message, file=sys.stderr, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def exit_with(main: Callable[[], int]) -> NoReturn:

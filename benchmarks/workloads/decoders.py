@@ -29,7 +29,7 @@ class Job:
 
 
 class Decoded(NamedTuple):
-    """The process, and each line's `output` and whether it was `capped`."""
+    """The process, and each line's `output` and, from JSON lines, whether it was `capped`."""
 
     finished: Finished
     records: list[dict[str, Any]]
@@ -48,7 +48,7 @@ Decoder = Callable[[], Decoded]
 
 def meshlm(options: Options, job: Job, macros: Macros | None = None, *, cold: bool = False) -> Decoder:
     """`meshlm predict`. Unless it is to be `cold`, it has run once by the time this returns."""
-    output_file = options.new_folder() / "output.jsonl"
+    output_file = options.new_folder() / ("output.txt" if job.model.prefix else "output.jsonl")
     words = ["predict", f"--model_dir={pretrained.for_meshlm(options, job.model)}", "--backend=cpu", "--json"]
     words += [f"--input_file={job.input_file}", f"--output_file={output_file}"]
     search = {"beam_size": job.beam_size, "Decoding.alpha": _ALPHA, "max_decode_length": options.new_tokens}
@@ -87,7 +87,9 @@ def ctranslate2(
 
 def _decoded(command: Command, output_file: Path) -> Decoded:
     finished = run(command)
-    return Decoded(finished, [json.loads(line) for line in output_file.read_bytes().splitlines()])
+    lines = output_file.read_text(encoding="utf-8").splitlines()
+    is_json = output_file.suffix == ".jsonl"
+    return Decoded(finished, [json.loads(line) if is_json else {"output": line} for line in lines])
 
 
 def _without_compiled_programs(options: Options) -> Path:

@@ -4,10 +4,12 @@ They import the library inside `run`, so that `--help` is quick and JAX starts a
 """
 
 import argparse
+import contextlib
 import gc
 import importlib
 import json
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -73,7 +75,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     text = json.dumps(result.value, ensure_ascii=False) if arguments.json else result.text
     if result.value is not None and text and cluster.prints_results():
-        print(text)
+        with (
+            contextlib.suppress(OSError) if result.status else contextlib.nullcontext()
+        ):  # The terminal may be gone.
+            print(text, flush=True)
     return result.status
 
 
@@ -83,4 +88,9 @@ def run_as_program() -> int:
     try:
         return main()
     finally:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # No one is reading, and Python would fail on that as it exits.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         gc.freeze()  # Or the interpreter would look through them all as it exits.

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -13,11 +14,16 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from meshlm.cli import last_words
 from meshlm.errors import UserError, explain, require_positive
 
 _FAULT = "meshlm/fault"
 _BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
 _CRASHED = 70
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Gloo .*(Broken pipe|[Tt]imed out)|remote process exited"
+    r"|heartbeat timeout|CoordinationService"
+)
 _leaving = threading.Lock()
 
 
@@ -53,7 +59,15 @@ def join(arguments: argparse.Namespace) -> None:
     require_positive(peer_timeout=arguments.peer_timeout)
     # Gloo greets on file descriptor 1, which is for results alone.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
-    os.dup2(2, 1)
+    sys.stderr = os.fdopen(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace")
+    reading, writing = os.pipe()
+    subprocess.Popen(
+        [sys.executable, "-I", last_words.__file__], stdin=reading, stdout=2, start_new_session=True
+    )
+    for descriptor in (1, 2):
+        os.dup2(writing, descriptor)
+    os.close(reading)
+    os.close(writing)
     # The service swallows SIGTERM, and only training then acts on it.
     jax.config.update("jax_enable_preemption_service", arguments.preemptible)
     try:
@@ -116,8 +130,11 @@ def failing_together() -> Iterator[None]:
 
     def watch() -> None:
         while not finished.wait(0.5):
-            if client.key_value_dir_get(_FAULT):
-                _leave_with_fault()
+            try:
+                if client.key_value_dir_get(_FAULT):
+                    _leave_with_fault()
+            except jax.errors.JaxRuntimeError:
+                _leave_alone()
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -125,6 +142,8 @@ def failing_together() -> Iterator[None]:
         yield
         from_every_host(None)  # No process reports success while another can still fail.
     except BaseException as error:
+        if not isinstance(error, UserError) and _LOST_PEER.search(str(error)):
+            _leave_alone()
         if isinstance(error, Exception) and (message := explain(error)) is not None:
             client.key_value_set(f"{_FAULT}/{jax.process_index()}", message)
             _leave_with_fault()
@@ -152,6 +171,12 @@ def _leave_with_fault() -> NoReturn:
         # Processes that outlive the coordinator abort.
         time.sleep(1.0 if holds_coordinator() else 0)
         _exit(1)
+
+
+def _leave_alone() -> NoReturn:
+    with _leaving:
+        logging.getLogger("meshlm").error("%s", last_words.LOST_PROCESS)
+        _exit(_CRASHED)
 
 
 def _exit(status: int) -> NoReturn:

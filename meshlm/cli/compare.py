@@ -17,7 +17,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("folders", nargs="+", metavar="DIR", help="a sweep, a model folder, or a folder of those")
     add("--baseline", metavar="NAME", help="a variant's name or folder (default: the first)")
     add("--split", choices=("validation", "test"), default="validation")
-    add("--checkpoint", default="latest", help="latest (the default), best or a step")
+    add("--checkpoint", help="latest, best or a step (default: best if a run asked for a best, else latest)")
+    add(
+        "--results",
+        metavar="TAG",
+        help="those of an `eval` with other data or settings, by the tag that it printed",
+    )
     add(
         "--metric",
         action="append",
@@ -59,6 +64,7 @@ def run(arguments: argparse.Namespace) -> Result:
         baseline=arguments.baseline,
         split=arguments.split,
         checkpoint=arguments.checkpoint,
+        results=arguments.results,
         metrics=arguments.metric,
         bootstrap=Bootstrap(
             resamples=arguments.resamples, confidence=arguments.confidence, seed=arguments.bootstrap_seed

@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    from meshlm.data.problem.datasets import tokenize_share
+    from meshlm.data.problem.datasets import report_overlap, tokenize_share
 
     require_positive(workers=arguments.workers)
     opened = flags.run_without_weights(arguments)
@@ -51,6 +51,7 @@ def run(arguments: argparse.Namespace) -> Result:
             splits = [split for split in ("train", "validation", "test") if problem.has_split(split)]
             datasets = {split: problem.dataset(split, vocabularies, team) for split in splits}
         reports = [dataset.report() for dataset in datasets.values()]
+        overlap = report_overlap(problem, datasets["train"])
         batches = datasets["train"].training_batches(experiment.batch_size, experiment.seed).epoch(0)
         decoded = (row for batch in batches for row in _decoded_rows(batch, vocabularies))
         rows = list(itertools.islice(decoded, max(0, arguments.rows)))
@@ -64,6 +65,7 @@ def run(arguments: argparse.Namespace) -> Result:
     result = {
         "vocabulary_size": sizes,
         **{each.split: dataclasses.asdict(each) for each in reports},
+        "overlap": overlap,
         "rows": rows,
     }
     return Result(result, "\n".join(lines))
@@ -123,8 +125,12 @@ def _describe(report: DataReport, title: str) -> Iterator[str]:
         )
         yield (
             f"    unknown tokens: {feature.unknown_tokens:,}{f' ({commonest})' if commonest else ''}; "
+            f"unknown characters: {feature.unknown_characters:,}; "
             f"written as <unk>: {feature.literal_unknown_tokens:,}"
         )
+        if feature.altered_examples:
+            text, back = feature.alteration
+            yield f"    altered by the vocabulary: {feature.altered_examples:,} ({text!r} becomes {back!r})"
 
 
 def _decoded_rows(batch: Batch, vocabularies: Vocabularies) -> Iterator[dict[str, list[str]]]:

@@ -10,6 +10,7 @@ from meshlm.cli import cluster, flags
 from meshlm.cli.result import Result
 
 if TYPE_CHECKING:
+    from meshlm.config.run import Run
     from meshlm.evaluation import Results
     from meshlm.training.folder import ModelFolder
 
@@ -27,6 +28,7 @@ def run(arguments: argparse.Namespace) -> Result:
     from meshlm.config.evaluating import make_evaluator
     from meshlm.evaluation.evaluator import describe_metrics
     from meshlm.mesh.hosts import is_chief, on_chief
+    from meshlm.training.checkpoint_files import RemovedCheckpoint
 
     folder, split = flags.model_folder(arguments), arguments.split
     opened = flags.trained_run(arguments)
@@ -38,7 +40,13 @@ def run(arguments: argparse.Namespace) -> Result:
         # With no checkpoint at all, asking for the latest says so.
         chosen: list[Any] = on_chief(opened.store.steps) if every else [arguments.checkpoint]
         for checkpoint in chosen or ["latest"]:
-            weights, step = opened.weights(checkpoint)
+            try:
+                weights, step = opened.weights(checkpoint)
+            except RemovedCheckpoint:
+                if not every:
+                    raise
+                _logger.info("Checkpoint %s has been removed in the meantime, and is skipped.", checkpoint)
+                continue
             results = evaluator(weights)
             rows.append({"step": step, "split": split, **results.metrics})
             lines.append(f"step {step}  {split}  {describe_metrics(results.metrics)}")
@@ -46,15 +54,28 @@ def run(arguments: argparse.Namespace) -> Result:
                 f"  {name}: {value}" for name, value in results.metrics.items() if isinstance(value, str)
             ]
             if is_chief():
-                _save(folder, split, step, results)
+                rows[-1] |= _save(opened, folder, split, step, results)
     return Result(rows if every else rows[0], "\n".join(lines))
 
 
-def _save(folder: ModelFolder, split: str, step: int | str, results: Results) -> None:
-    """Someone else's folder may be read-only, and its metrics are still wanted."""
+def _save(run: Run, folder: ModelFolder, split: str, step: int | str, results: Results) -> dict[str, str]:
+    """Returns the tag of the results, if they have one."""
+    from meshlm.config.changes import overrides
+
+    given, files = overrides(run), run.experiment.problem.file_names(split)
+    is_own = not given and "Problem.validation_file" not in run.changes()
+    reserved = split == "validation" and folder.facts()["training_data"] is not None and not is_own
     try:
-        _logger.info("The results for each example are in %s.", folder.write_results(split, step, results))
-    except OSError as error:
+        path, tag = folder.results.add(f"{split}-{step}", results, given, files=files, is_reserved=reserved)
+    except OSError as error:  # Someone else's folder may be read-only, and its metrics are still wanted.
         _logger.warning(
             "The results for each example cannot be saved in %s: %s.", folder.path, error.strerror
         )
+        return {}
+    hint = (
+        f" They are of other data or settings than the first, so `meshlm compare` needs --results={tag}."
+        if tag
+        else ""
+    )
+    _logger.info("The results for each example are in %s.%s", path, hint)
+    return {"results": tag} if tag else {}

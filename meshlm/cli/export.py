@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> Result:
             zip(opened.vocabularies.attributes, problem.attributes.codes(opened.vocabularies), strict=True)
         )
         log.warning("transformers forces no control code. Begin the decoder's ids with one of %s.", codes)
-    if joined:
+    if joined and problem.encoder(opened.vocabularies).vocabularies.separator:
         log.warning(
             "This model answers an input that ends in EOS, which transformers does not add. Put the id %d "
             "after each input.",
@@ -58,6 +58,8 @@ def run(arguments: argparse.Namespace) -> Result:
 
 def _generation(decoding: Decoding) -> dict[str, Any]:
     settings: dict[str, Any] = {"max_new_tokens": decoding.max_decode_length, "num_beams": decoding.beam_size}
+    if decoding.repetition_penalty != 1:
+        settings["repetition_penalty"] = decoding.repetition_penalty
     if decoding.temperature > 0:
         # Left unset, top_k would be 50.
         settings |= {"do_sample": True, "temperature": decoding.temperature, "top_k": decoding.top_k or 0}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import ast
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -59,8 +58,10 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
 
 
 def add_checkpoint(parser: argparse.ArgumentParser, more: str = "") -> None:
-    choices = f"latest (the default), best, {more}a step, or average:N for the mean of the N latest"
-    parser.add_argument("--checkpoint", default="latest", help=choices)
+    choices = f"latest, best, {more}a step, or average:N for the mean of the N latest"
+    parser.add_argument(
+        "--checkpoint", help=f"{choices} (default: best if the run asked for a best, else latest)"
+    )
 
 
 def add_target_attribute(parser: argparse.ArgumentParser) -> None:
@@ -68,25 +69,8 @@ def add_target_attribute(parser: argparse.ArgumentParser) -> None:
 
 
 def expand_short_bindings(argv: Sequence[str]) -> list[str]:
-    """Turns `--gin.NAME=VALUE` into `--gin_param`. A value that is not gin, such as a path, is text."""
-    expanded = []
-    for argument in argv:
-        name, equals, value = argument.removeprefix("--gin.").partition("=")
-        if argument.startswith("--gin.") and equals:
-            argument = f"--gin_param={name} = {value if _is_gin(name, value) else repr(value)}"
-        expanded.append(argument)
-    return expanded
-
-
-def _is_gin(name: str, value: str) -> bool:
-    if value.startswith(("@", "%", "[", "(", "{")):
-        return True
-    try:
-        literal = ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return False
-    # A folder may well be called 2024.
-    return not (name.endswith(("_file", "_dir", "_checkpoint")) and isinstance(literal, int | float))
+    """Puts each `--gin.NAME=VALUE` among the values of `--gin_param`, in its order."""
+    return [f"--gin_param={each}" if each.startswith("--gin.") and "=" in each else each for each in argv]
 
 
 def settings(arguments: argparse.Namespace) -> Settings:

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> Result:
     from meshlm.config.evaluating import open_judge
     from meshlm.config.run import Run
     from meshlm.data import read_lines
-    from meshlm.data.reading.labelled import attribute_number
+    from meshlm.data.attribute_names import attribute_number
     from meshlm.evaluation.scorers import beside_baseline
 
     groups = [arguments.input_file, arguments.rewrite_file, arguments.target_attribute]

@@ -19,7 +19,7 @@ from rich import progress
 from rich.console import Console
 
 from meshlm.cli.result import Result
-from meshlm.data.reading.lines import read_lines, read_plain_lines
+from meshlm.data.reading.lines import compression, read_lines, read_plain_lines
 from meshlm.data.reading.locations import is_url
 from meshlm.data.reading.sources import ONE_TEXT_A_LINE
 from meshlm.errors import UserError
@@ -77,8 +77,8 @@ def count_lines(*paths: str) -> int:
 
 def _check_output(output: str, *inputs: str) -> None:
     path = Path(output)
-    if path.suffix.lower() == ".gz":
-        raise UserError(f"--output_file={output} would not be compressed. Drop the .gz from its name.")
+    if packed := compression(output):
+        raise UserError(f"--output_file={output} would not be compressed. Drop the {packed} from its name.")
     if is_url(output) or not hosts.is_chief():
         return
     if path.is_dir() or not path.parent.is_dir():

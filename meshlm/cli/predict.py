@@ -29,6 +29,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prefix_file", **flags.FILE, help="for each input line, what its output must begin with"
     )
+    parser.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end an output before this; repeatable"
+    )
+    parser.add_argument(
+        "--repetition_penalty", type=float, metavar="X", help="above 1, avoid tokens that have occurred"
+    )
     flags.add_target_attribute(parser)
     flags.add_checkpoint(parser)
     cluster.add_flags(parser)
@@ -54,9 +60,14 @@ def run(arguments: argparse.Namespace) -> Result:
             "A text file has room for one output a line. For n_best, end --output_file in .jsonl."
         )
 
-    found = predictor.stream(texts, prefixes, target_attribute=arguments.target_attribute)
+    options = {
+        name: x for name in ("stop", "repetition_penalty") if (x := getattr(arguments, name)) is not None
+    }
+    found = predictor.stream(
+        texts, prefixes, target_attribute=arguments.target_attribute, scored=as_json, **options
+    )
     records = (
-        _record(text, outputs, predictor.decoding.n_best) for outputs, text in zip(found, texts, strict=True)
+        _record(text, each, predictor.decoding.n_best) for each, text in zip(found, texts, strict=True)
     )
     written = (
         json.dumps(record, ensure_ascii=bool(output_file))

@@ -6,6 +6,7 @@ import ctypes
 import logging
 import os
 import platform
+import shutil
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from meshlm.cli import cluster
 from meshlm.config.strict.user_modules import import_user_module
 from meshlm.errors import UserError, require_positive
 
+_ROOM_TO_CACHE = 10**8  # Bytes.
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -22,6 +24,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def set_up(arguments: argparse.Namespace) -> Iterator[None]:
     """The context in which a command runs."""
     _log_to_standard_error()
+    if notes := sys.modules.get("meshlm.data.reading.notes"):
+        notes.warn_once.cache_clear()
     keep_freed_memory()
     simulated = arguments.simulate_devices
     if simulated is None and arguments.backend in (None, "cpu"):
@@ -56,7 +60,9 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         # Looked up each time, since a live progress bar replaces the stream to keep itself last.
-        print(label + record.getMessage(), file=sys.stderr)
+        # A terminal that has closed, or a `tee` that Ctrl-C has ended, must not keep a run from saving.
+        with contextlib.suppress(OSError):
+            print(label + record.getMessage(), file=sys.stderr)
 
 
 def _log_to_standard_error() -> None:
@@ -100,7 +106,10 @@ def _cache_compilations() -> None:
 
     # Only process 0 writes the cache. On GPUs, hosts that miss it would wait for its share of the autotuning.
     shares_autotuning = jax.distributed.is_initialized() and jax.default_backend() == "gpu"
-    if not shares_autotuning and not jax.config.values["jax_compilation_cache_dir"]:
+    nearest = next(each for each in (cache_dir(), *cache_dir().absolute().parents) if os.path.exists(each))
+    # JAX warns of each program that it cannot write.
+    writable = os.access(nearest, os.W_OK) and shutil.disk_usage(nearest).free > _ROOM_TO_CACHE
+    if writable and not shares_autotuning and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compilation"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

@@ -1,8 +1,10 @@
 """Write the log-probability of each target line, given its input line."""
 
 import argparse
+import collections
 import itertools
 import json
+from typing import Any
 
 from meshlm.cli import cluster, flags
 from meshlm.cli.result import Result
@@ -14,6 +16,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target_file", **flags.FILE, required=True)
     parser.add_argument(
         "--output_file", **flags.FILE, required=True, help="JSON lines: log_probability, tokens"
+    )
+    parser.add_argument("--without_eos", action="store_true", help="do not score the ending of each target")
+    parser.add_argument(
+        "--per_token", action="store_true", help="add each token's id, text and log-probability"
     )
     flags.add_target_attribute(parser)
     flags.add_checkpoint(parser)
@@ -30,9 +36,22 @@ def run(arguments: argparse.Namespace) -> Result:
     predictor = flags.predictor(arguments)
     if predictor.paired and texts is None:
         raise UserError("This model scores a target given an input. Pass --input_file.")
-    scores = predictor.stream_scores(
-        texts or itertools.repeat("", total), targets, target_attribute=arguments.target_attribute
+    scores = predictor.score_tokens(
+        texts or itertools.repeat("", total),
+        targets,
+        target_attribute=arguments.target_attribute,
+        eos=not arguments.without_eos,
     )
-    return line_files.write_lines(
-        arguments.output_file, (json.dumps(each._asdict()) for each in scores), total
-    )
+    cut: collections.Counter[str] = collections.Counter()
+
+    def line(found: Any) -> str:
+        record = {"log_probability": sum(found.log_probabilities, 0.0), "tokens": len(found.ids)}
+        record |= {name: True for name in ("truncated", "input_truncated") if getattr(found, name)}
+        cut.update(truncated_targets=int(found.truncated), truncated_inputs=int(found.input_truncated))
+        if arguments.per_token:
+            record["token_ids"], record["token_log_probabilities"] = found.ids, found.log_probabilities
+            record["token_texts"] = predictor.vocabularies.targets.token_texts(found.ids)
+        return json.dumps(record)
+
+    result = line_files.write_lines(arguments.output_file, map(line, scores), total)
+    return result._replace(value=result.value and result.value | +cut)

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import os
 
 from meshlm.cli import flags
 from meshlm.cli.result import Result
@@ -27,9 +26,9 @@ def run(arguments: argparse.Namespace) -> Result:
         f"{name}: step {each.final_step}  {describe_metrics(each.validation or {})}"
         for name, each in summaries.items()
     ]
-    status = os.EX_TEMPFAIL if any(each.preempted for each in summaries.values()) else 0
+    status = max(each.status for each in summaries.values())
     if status:
-        lines.append("SIGTERM stopped the training, and the same command resumes it.")
+        lines.append("A signal stopped the training, and the same command resumes it.")
     return Result(
         {name: dataclasses.asdict(each) for name, each in summaries.items()}, "\n".join(lines), status
     )

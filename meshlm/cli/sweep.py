@@ -125,7 +125,7 @@ def _exit_status(runs: Sequence[SweepRun], stopped_by: int | None) -> int:
     statuses = {each.status for each in runs}
     if stopped_by == signal.SIGINT:
         return 128 + signal.SIGINT
-    if "failed" in statuses:
+    if statuses & {"failed", "diverged"}:
         return 1
     return os.EX_TEMPFAIL if statuses & {"stopped", "pending"} else 0
 

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import logging
-import os
 
 from meshlm.cli import cluster, flags
 from meshlm.cli.result import Result
@@ -17,6 +16,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dump_graph", metavar="DIR", help="first write the forward and training graphs as DOT, and the HLO"
+    )
+    parser.add_argument(
+        "--checkpoint",
+        metavar="STEP",
+        help="go on from this step, or from best, and set later checkpoints aside",
     )
     cluster.add_flags(parser, preemptible=True)
 
@@ -33,6 +37,7 @@ def run(arguments: argparse.Namespace) -> Result:
             flags.settings(arguments),
             allow_config_change=arguments.allow_config_change,
             dump_graph=arguments.dump_graph,
+            checkpoint=arguments.checkpoint,
         )
     except KeyboardInterrupt:
         steps = CheckpointStore(folder.path / "checkpoints").steps()
@@ -41,7 +46,9 @@ def run(arguments: argparse.Namespace) -> Result:
         raise
     text = f"Step {summary.final_step} is saved in {folder.path}."
     if summary.preempted:
-        text += " SIGTERM stopped the run, and the same command resumes it."
+        text += " A signal stopped the run, and the same command resumes it."
     elif summary.validation:
         text += f"\nValidation: {describe_metrics(summary.validation)}"
-    return Result(dataclasses.asdict(summary), text, os.EX_TEMPFAIL if summary.preempted else 0)
+    if summary.best_step not in (None, summary.final_step):
+        text += f"\nThe best checkpoint is {summary.best_step}, which the other commands will use."
+    return Result(dataclasses.asdict(summary), text, summary.status)

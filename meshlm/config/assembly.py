@@ -20,6 +20,7 @@ from meshlm.training.folder import ModelFolder
 
 _logger = logging.getLogger(__name__)
 
+FORMAT_1 = "Problem.format_version = 1"
 # Setting one of a pair unsets the other, if that was set in an earlier file.
 _ALTERNATIVES = (("train_steps", "epochs"), ("num_microbatches", "tokens_per_microbatch_per_replica"))
 # A path if it exists, and otherwise a name, such as one on the Hugging Face hub.
@@ -44,8 +45,10 @@ def defaults() -> list[Statement]:
 
 
 def saved(folder: ModelFolder) -> list[Statement]:
-    folder.facts()  # Refuses what is not a model folder, or is a newer one.
-    return statements.read_saved(folder.config_file)
+    """A folder's config. One of format 1 gets the setting that keeps its examples as they were."""
+    version = folder.facts()["format_version"]
+    kept = statements.read_text(f"{FORMAT_1}  # from format 1", name="meshlm.json", kind=Kind.SAVED)
+    return [*kept * (version == 1), *statements.read_saved(folder.config_file)]
 
 
 def assemble(stored: Sequence[Statement], given: Sequence[Statement]) -> list[Statement]:

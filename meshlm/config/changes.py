@@ -3,11 +3,14 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 
+from meshlm.config import assembly
 from meshlm.config.run import Run
 from meshlm.config.strict.config import Config
 from meshlm.data import Dataset
 from meshlm.errors import UserError
+from meshlm.training import Timetable
 from meshlm.training.folder import ModelFolder
 
 _logger = logging.getLogger(__name__)
@@ -18,11 +21,12 @@ _MAY_CHANGE = re.compile(
     r"(?!training/)(.*/)?((Timetable|Checkpoints|Decoding|Evaluation|EarlyStopping|Bleu|Chrf|Rouge|Scorers"
     r"|RewriteMonitor|Profiler)\.(?!best_metric|maximize).*"
     r"|Experiment\.(topology|cpu_kernels|mesh_shape|layout_rules|parameter_layout_rules|callbacks|reporters)"
-    r"|Optimization\.(num_microbatches|tokens_per_microbatch_per_replica|log_norms)|Teacher\..*"
+    r"|Optimization\.(num_microbatches|tokens_per_microbatch_per_replica|log_norms|divergence_factor)|Teacher\..*"
     r"|(Tfds|SeqioTask)\.(validation|test)_split"
     r"|(Self|Cross)Attention\.(kernel|block_size)|Embedding\.tokens_at_once"
     r"|LayerStack\.(scan|rematerialize)|Problem\.(data_dir|train_file|validation_file|test_file))"
 )
+_EVALUATION = re.compile(r"(.*/)?(Decoding|Evaluation|Bleu|Chrf|Rouge|Scorers)\.(?!batch_size).*")
 _ORDERS_BATCHES = re.compile(
     r"Experiment\.(batch_size|seed)|(Problem|SpanCorruption|PrefixSplit|Attributes|SentenceNoise|PseudoPairs"
     r"|Mixing|Streaming|ParallelStreams|Tfds|SeqioTask)\..*"
@@ -34,14 +38,41 @@ def may_change(key: str) -> bool:
     return bool(_MAY_CHANGE.fullmatch(key))
 
 
-def check_changes(run: Run, folder: ModelFolder, dataset: Dataset, *, allowed: bool) -> bool:
-    """Refuses or reports what has changed since the last start. Returns whether that changes the batches."""
+def changes_results(key: str) -> bool:
+    """Whether the results of one checkpoint on the same data may depend on this binding."""
+    return not may_change(key) or bool(_EVALUATION.fullmatch(key))
+
+
+def overrides(run: Run) -> dict[str, str]:
+    """The settings that change results, and that a command was given in place of the saved ones."""
+    now, changes = assembly.resolved(run.config), run.changes()
+    # Further metrics and a first scorer only add to the results.
+    added = re.compile(
+        r"  (Evaluation\.metrics.*|Experiment\.batch_size.*|(Scorers|Evaluation)\..*: (unset|None) -> .*)"
+    )
+    return {
+        key: now.get(key, "unset")
+        for key, line in changes.items()
+        if changes_results(key) and not added.fullmatch(line)
+    }
+
+
+def saved_length(run: Run, batches_in_epoch: Callable[[int], int]) -> int:
+    """The steps that the run was to take when it was last started."""
+    saved = Config([*assembly.defaults(), *run.saved])
+    lengths = {name: saved.literal(f"Timetable.{name}") for name in ("train_steps", "epochs")}
+    return Timetable(**lengths).total_steps(batches_in_epoch)
+
+
+def check_changes(
+    run: Run, folder: ModelFolder, dataset: Dataset, *, allowed: bool, length_matters: bool
+) -> tuple[list[str], bool]:
+    """Refuses or reports what has changed since the last start. Returns that, and whether the batches have.
+
+    Args:
+        length_matters: whether the run has another length now, and a schedule that follows it.
+    """
     trained_on = folder.facts()["training_data"]
-    if trained_on is None:
-        raise UserError(
-            f"{folder.path} holds imported weights, not a run. To fine-tune them, give a new --model_dir "
-            f"and --gin.init_checkpoint={folder.path}."
-        )
     changes = {key: line for key, line in run.changes().items() if not may_change(key)}
     # A path is saved as an absolute one only while it exists, and this one may since have been removed.
     began_from = Config(run.saved).literal("Experiment.init_checkpoint")
@@ -51,12 +82,19 @@ def check_changes(run: Run, folder: ModelFolder, dataset: Dataset, *, allowed: b
     other_batches = trained_on != dataset.fingerprint or any(map(_ORDERS_BATCHES.fullmatch, changes))
     if trained_on != dataset.fingerprint:
         lines.append("  the content of the training data")
+    if length_matters:
+        lengths = (
+            line
+            for key, line in run.changes().items()
+            if key in ("Timetable.train_steps", "Timetable.epochs")
+        )
+        lines += [f"{line}, which changes a schedule for the steps already taken" for line in lengths]
     if not lines:
-        return False
+        return [], False
     difference = "\n".join([f"This is not the run that {folder.path} holds. These differ:", *lines])
     if not allowed:
         raise UserError(
             f"{difference}\nUse a new --model_dir, or pass --allow_config_change to resume anyway."
         )
     _logger.warning("%s", difference)
-    return other_batches
+    return [line.strip() for line in lines], other_batches

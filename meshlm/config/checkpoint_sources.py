@@ -1,5 +1,6 @@
 """Opens whatever `init_checkpoint` names."""
 
+import dataclasses
 from pathlib import Path
 
 from meshlm.config.architectures import architecture_statements
@@ -22,7 +23,16 @@ def open_checkpoint(source: str, vocabulary: str | Vocabulary | None = None) -> 
     """
     folder, which = model_folder_of(source)
     if folder.exists():
-        return from_model_folder(folder, which)
+        found, facts = from_model_folder(folder, which), folder.facts()
+        # Format 1 did not record that an imported model has no separator. Mesh TensorFlow's start from id 0.
+        untrained = (
+            facts["format_version"] == 1 and facts["training_data"] is None and found.model.joins_inputs
+        )
+        if untrained and (found.model.start_id != 0 or found.vocabularies.targets.kind == "tokenizers"):
+            return dataclasses.replace(
+                found, vocabularies=dataclasses.replace(found.vocabularies, separator=False)
+            )
+        return found
     return from_pretrained(open_pretrained(source, vocabulary if _mesh_folder(source) else None), source)
 
 
@@ -41,7 +51,7 @@ def open_pretrained(source: str, vocabulary: str | Vocabulary | None = None) -> 
 
 def from_pretrained(pretrained: Pretrained, source: str) -> Checkpoint:
     """Refuses weights that do not fit now, before a run has written anything."""
-    vocabularies = Vocabularies(pretrained.vocabulary, pretrained.vocabulary)
+    vocabularies = Vocabularies(pretrained.vocabulary, pretrained.vocabulary, separator=pretrained.separator)
     model, architecture = build(architecture_statements(pretrained, source), vocabularies)
     pretrained.weights.check(weights_of(model))
     return Checkpoint(architecture, vocabularies, pretrained.weights.load, model)

@@ -1,9 +1,11 @@
 """What `init_checkpoint` brings: an architecture and a vocabulary, and never the old task."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 
 from meshlm.config import assembly
+from meshlm.config.architectures import as_statements
 from meshlm.config.experiment import Experiment
 from meshlm.config.strict.config import Config
 from meshlm.config.strict.registry import configured
@@ -17,6 +19,8 @@ from meshlm.mesh import Layout
 from meshlm.models import Model
 from meshlm.training.checkpoint_files import check_shapes
 from meshlm.training.folder import ModelFolder
+
+_logger = logging.getLogger(__name__)
 
 # Besides rates of dropout, these parameters of a model leave the meaning of its weights alone.
 _FREE = frozenset(
@@ -45,19 +49,41 @@ class Checkpoint:
         return self.load(layout.abstract(weights_of(self.model)))
 
 
-def model_folder_of(source: str) -> tuple[ModelFolder, str]:
+def model_folder_of(source: str) -> tuple[ModelFolder, str | None]:
     """The model folder that `DIR` or `DIR/checkpoints/STEP` names, and which of its checkpoints."""
     path = as_path(source).expanduser()
     if path.parent.name == "checkpoints":
         return ModelFolder(path.parent.parent), path.name
-    return ModelFolder(path), "latest"
+    return ModelFolder(path), None
 
 
-def from_model_folder(folder: ModelFolder, which: str = "latest") -> Checkpoint:
+def from_model_folder(folder: ModelFolder, which: str | None = None) -> Checkpoint:
     stored, vocabularies = assembly.saved(folder), folder.vocabularies()
     store = folder.checkpoints(vocabularies)
     model, architecture = build(stored, vocabularies)
-    return Checkpoint(architecture, vocabularies, lambda like: store.weights(which, like)[0], model)
+
+    def load(like: Weights) -> Weights:
+        weights, step = store.weights(folder.usual_checkpoint() if which is None else which, like)
+        _logger.info("Using checkpoint %s of %s.", step, folder.path)
+        return weights
+
+    return Checkpoint(architecture, vocabularies, load, model)
+
+
+def with_first_tokens_trained(checkpoint: Checkpoint, written: Sequence[Statement]) -> list[Statement]:
+    """Gives a start token to a model that has none and is to learn whole texts, unless the user has said.
+
+    Nothing would predict a text's first token otherwise. It is EOS, which came before texts in pretraining.
+    """
+    stated = any(each.name == "start_id" and each.kind is Kind.USER for each in written)
+    if checkpoint.model.start_id is not None or stated:
+        return list(written)
+    with Config(written).active():
+        problem = configured(Problem)()
+    if problem.paired or problem.rows == "stream" or problem.format_version == 1:
+        return list(written)
+    start = {"Unitransformer.start_id": checkpoint.vocabularies.targets.eos_id}
+    return [*written, *as_statements(start, "init_checkpoint's EOS")]
 
 
 def stated_vocabulary(written: Sequence[Statement]) -> Vocabulary | None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import re
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +13,13 @@ from meshlm.config import assembly
 from meshlm.config.assembly import Settings
 from meshlm.config.checkpoint_sources import open_checkpoint
 from meshlm.config.experiment import Experiment
-from meshlm.config.inheritance import Checkpoint, from_model_folder, inherit, stated_vocabulary
+from meshlm.config.inheritance import (
+    Checkpoint,
+    from_model_folder,
+    inherit,
+    stated_vocabulary,
+    with_first_tokens_trained,
+)
 from meshlm.config.strict.config import Config
 from meshlm.config.strict.registry import configured
 from meshlm.config.strict.statements import Kind, Statement
@@ -65,12 +72,15 @@ class Run:
         written = assembly.assemble(kept, given)
         source = Config(written).literal("Experiment.init_checkpoint")
         self.origin: Checkpoint | None = None
+        is_new = not self.begun and origin is None
         if source is not None:
             if folder and self.begun:
                 origin = from_model_folder(folder)
             self.origin = origin or open_checkpoint(source, stated_vocabulary(written))
             given = inherit(self.origin, given)
         written = assembly.with_task_features(assembly.assemble(kept, given))
+        if self.origin and is_new:
+            written = with_first_tokens_trained(self.origin, written)
         self.config = Config(assembly.with_mesh_that_fits(written))
         if self.begun and source is None:
             self._check_vocabulary_settings()
@@ -116,7 +126,8 @@ class Run:
             source = teacher.checkpoint
         found = with_attributes(problem, source.vocabularies) if source else problem.build_vocabularies()
         self.check_teacher(found)
-        return found
+        # What a fine-tune of this model will inherit.
+        return problem.encoder(found).vocabularies if problem.paired else found
 
     def check_teacher(self, vocabularies: Vocabularies) -> None:
         teacher, problem = self.experiment.teacher, self.experiment.problem
@@ -152,20 +163,24 @@ class Run:
         self.layout.check_rules(lambda: self._trace(self.model, self.layout))
         return weights
 
-    def weights(self, checkpoint: int | str = "latest") -> tuple[Weights, int | str]:
-        """The weights of a checkpoint on the mesh, and its step or name."""
+    def weights(self, checkpoint: int | str | None = None) -> tuple[Weights, int | str]:
+        """The weights of a checkpoint, by default the folder's usual one, and its step or name."""
+        assert self.folder is not None
+        which = self.folder.usual_checkpoint() if checkpoint is None else checkpoint
         averaged = bool(self.experiment.optimization.average_decay)
-        return self.store.weights(checkpoint, self.abstract_weights(), moving_average=averaged)
+        weights, step = self.store.weights(which, self.abstract_weights(), moving_average=averaged)
+        _logger.info("Using checkpoint %s%s.", step, f", the {which}" if which in ("best", "latest") else "")
+        return weights, step
 
     def predictor(self, weights: Weights | None = None) -> Predictor:
         experiment = self.experiment
         parts = (self.model, self.layout, self.vocabularies, experiment.problem, experiment.decoding)
         return Predictor(*parts, weights=weights, scope=self.config.active)
 
-    def save(self, folder: ModelFolder, *, training_data: str | None) -> None:
+    def save(self, folder: ModelFolder, *, training_data: str | None, **facts: Any) -> None:
         """Writes all of a model folder but its checkpoints and logs."""
         texts = {"config": self.config.to_text(), "operative_config": self.config.operative_text()}
-        folder.write(**texts, vocabularies=self.vocabularies, data=training_data)
+        folder.write(**texts, vocabularies=self.vocabularies, data=training_data, **facts)
 
     def changes(self) -> dict[str, str]:
         """For each binding that is not as it was saved, a line that says how."""
@@ -201,6 +216,10 @@ class Run:
         model = self.experiment.make_model(
             Vocabularies(vocabulary, vocabulary if shared else IdVocabulary(3), ("a", "b"))
         )
+        if self.experiment.problem.separator is False and not model.joins_inputs:
+            raise UserError(
+                "Problem.separator = False is for a language model. An encoder's input ends in EOS."
+            )
         try:
             self.config.check_used()
         except UserError:
@@ -228,7 +247,7 @@ class Run:
         TrainStep(model, layout, optimization, total_steps=1).trace(features)
 
 
-def load_predictor(settings: Settings, folder: ModelFolder, checkpoint: int | str = "latest") -> Predictor:
+def load_predictor(settings: Settings, folder: ModelFolder, checkpoint: int | str | None = None) -> Predictor:
     run = Run(settings, folder)
     with run.config.active():
         weights, _ = run.weights(checkpoint)

@@ -3,6 +3,7 @@
 import logging
 
 import jax
+import jax.numpy as jnp
 
 from meshlm.config.run import Run
 from meshlm.errors import UserError
@@ -32,17 +33,29 @@ def load_teacher(run: Run, step: TrainStep, progress: Progress, *, may_differ: b
     progress.callbacks["teacher"] = found
 
 
-def starting_point(run: Run, step: TrainStep, store: CheckpointStore) -> tuple[TrainState, Progress]:
+def starting_point(
+    run: Run, step: TrainStep, store: CheckpointStore, back_to: int | None = None
+) -> tuple[TrainState, Progress]:
+    """The latest state, or that of the step `back_to`. Later checkpoints are then set aside."""
     like = step.abstract_state
-    if restored := store.restore_latest(like._asdict()):
+    restored = (
+        store.restore_latest(like._asdict())
+        if back_to is None
+        else store.restore_state(back_to, like._asdict())
+    )
+    if restored:
         state, progress = TrainState(**restored[0]), restored[1].progress
+        if like.average is not None and state.average is None:
+            state = state._replace(
+                average={path: jax.tree.map(jnp.copy, state.weights[path]) for path in like.average}
+            )
         if progress.step < step.total_steps:
             _logger.info("Resuming from step %d of %d.", progress.step, step.total_steps)
         else:
             _logger.info("The run has finished, at step %d. Raise train_steps to go on.", progress.step)
     else:
         state, progress = step.start_from(_first_weights(run, like.weights)), Progress()
-    store.resume_from(progress.step)
+    store.resume_from(progress.step, "damaged" if back_to is None else "abandoned")
     return state, progress
 
 

@@ -10,8 +10,8 @@ from meshlm.data.prefetching import prefetch
 from meshlm.data.problem.settings import Problem
 from meshlm.data.reading.labelled import AttributeFiles, LabelledTsvFiles
 from meshlm.data.reading.lines import read_lines
-from meshlm.data.reading.sample_corpus import python_documentation
 from meshlm.data.reading.sources import Example, JsonLinesFiles, ParallelFiles, Source, TextFiles, TsvFiles
+from meshlm.data.sample_corpus import python_documentation
 from meshlm.data.transfer.attributes import Attributes
 from meshlm.data.transfer.pseudo_pairs import PseudoPairs
 from meshlm.data.transfer.sentence_noise import SentenceNoise

@@ -12,9 +12,10 @@ from meshlm.data.packing import Batch
 from meshlm.data.randomness import random_key
 from meshlm.data.report import DataReport, FeatureReport, describe_feature, list_losses
 from meshlm.data.rows import WINDOW, PackedRows, PaddedRows, Rows, StreamRows
-from meshlm.data.segments import FullRowSegments, PlainSegments, Segments
+from meshlm.data.segments import FullRowSegments, PairedSegments, PlainSegments, Segments
 
 RowKind = Literal["packed", "padded", "stream"]
+_KEYS_AT_ONCE = 1 << 22
 
 
 class Dataset:
@@ -40,6 +41,8 @@ class Dataset:
         self._cache, self._row_kind, self._shuffle = cache, rows, shuffle
         self._segments = segments  # None for a stream.
         self._truncate_to = lengths if "inputs" in cache.features else {}
+        if isinstance(segments, PairedSegments) and not segments.separator:  # The cache has an EOS more.
+            self._truncate_to = lengths | {"inputs": lengths["inputs"] + 1}
 
     def training_batches(self, batch_size: int, seed: int) -> TrainingBatches:
         """Returns batches whose order and noise are drawn anew for each epoch."""
@@ -75,6 +78,17 @@ class Dataset:
             return StreamRows(self._cache.features["targets"], self.lengths["targets"], shuffle_key)
         kind = PackedRows if self._row_kind == "packed" else PaddedRows
         return kind(self._segments, self.lengths, shuffle_key, noise_key)
+
+    def truncated(self) -> dict[str, np.ndarray]:
+        """For each key that can be cut, whether it is in each example."""
+        return self._segments.truncated() if isinstance(self._segments, PairedSegments) else {}
+
+    def has_inputs(self, keys: np.ndarray) -> np.ndarray:
+        """Whether each of these `input_keys` is that of one of its examples."""
+        found, own = np.zeros(len(keys), bool), self._cache.input_keys
+        for first in range(0, len(own), _KEYS_AT_ONCE):
+            found |= np.isin(keys, own[first : first + _KEYS_AT_ONCE])
+        return found & (keys != 0)
 
     def warnings(self) -> list[str]:
         """Returns a sentence for each way in which text is skipped, cut or unknown. It plans no rows."""

@@ -174,6 +174,9 @@ class MixedDataset(Dataset):
     def evaluation_batches(self, batch_size: int) -> Batches:
         raise UserError("The training split of a mixture has no end. Evaluate on validation or test data.")
 
+    def has_inputs(self, keys: np.ndarray) -> np.ndarray:
+        return np.any([member.has_inputs(keys) for member in self._members.values()], axis=0)
+
     def warnings(self) -> list[str]:
         return [f"{name}, {line}" for name, member in self._members.items() for line in member.warnings()]
 

@@ -128,7 +128,7 @@ def pack(examples: Iterable[Mapping[str, Sequence]], lengths: int | Mapping[str,
 
     Args:
         examples: the ids of each key, with any EOS already there. `targets` can be a list of lists, which
-            become subsegments. A feature longer than its row is an error: `encode_example` truncates.
+            become subsegments. A feature longer than its row is an error.
         lengths: the row length of each key to keep, or one length for all keys.
 
     >>> pack([{"targets": [5, 6, 1]}, {"targets": [7, 1]}], 6)["targets_segmentation"].tolist()

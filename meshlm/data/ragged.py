@@ -22,6 +22,10 @@ class Ragged(NamedTuple):
     def concatenate(cls, parts: Sequence["Ragged"]) -> "Ragged":
         return cls(*(np.concatenate(field) for field in zip(*parts, strict=True)))
 
+    def as_lists(self) -> list[list[int]]:
+        values = self.values.tolist()
+        return [values[a:b] for a, b in itertools.pairwise([0, *np.cumsum(self.lengths).tolist()])]
+
     def append(self, value: int) -> "Ragged":
         """Adds `value` to the end of every run."""
         return Ragged(np.insert(self.values, np.cumsum(self.lengths), value), self.lengths + 1)
@@ -39,6 +43,11 @@ class Ragged(NamedTuple):
     def cut(self, lengths: np.ndarray) -> "Ragged":
         """The first `lengths` values of each run."""
         return Ragged(self.values[ranges(starts(self.lengths), lengths)], lengths)
+
+    def after(self, lengths: np.ndarray) -> "Ragged":
+        """All but the first `lengths` values of each run."""
+        rest = self.lengths - lengths
+        return Ragged(self.values[ranges(starts(self.lengths) + lengths, rest)], rest)
 
     def joined(self, other: "Ragged") -> "Ragged":
         """Each run, followed by the same run of `other`."""

@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
-from meshlm.data.cache.tokens import CachedFeature, TokenCache
+from meshlm.data.cache.tokens import CachedFeature, TokenCache, stored_losses
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,9 @@ class FeatureReport:
         unknown_tokens: text that the vocabulary cannot write.
         literal_unknown_tokens: `<unk>` written in the text itself. These are not in `unknown_tokens`.
         commonest_unknown: up to ten unknown strings, with their counts.
+        characters, unknown_characters: all but spaces, and those that the unknown tokens stand for.
+        altered_examples: texts that do not survive encoding and decoding.
+        alteration: a part of one, and what it becomes.
     """
 
     tokens: int
@@ -29,6 +33,10 @@ class FeatureReport:
     unknown_tokens: int
     literal_unknown_tokens: int
     commonest_unknown: dict[str, int]
+    characters: int = 0
+    unknown_characters: int = 0
+    altered_examples: int = 0
+    alteration: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,6 +76,7 @@ def describe_feature(
     percents = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
     ready_ids = collections.Counter(feature.summary.get("ready_ids", {}))
     excess = np.maximum(lengths - (truncate_to or lengths[-1]), 0)
+    losses = stored_losses(feature.summary)
     return FeatureReport(
         tokens=feature.num_tokens,
         length_percentiles={
@@ -81,6 +90,10 @@ def describe_feature(
         unknown_tokens=feature.summary["unknown_tokens"],
         literal_unknown_tokens=feature.summary["literal_unknown_tokens"],
         commonest_unknown=feature.summary["commonest_unknown"],
+        characters=losses.characters,
+        unknown_characters=losses.unknown_characters,
+        altered_examples=losses.altered_texts,
+        alteration=losses.alteration,
     )
 
 
@@ -99,12 +112,12 @@ def list_losses(split: str, cache: TokenCache, features: dict[str, FeatureReport
                 f"{feature.truncated_examples:,} {key} are truncated, losing {feature.truncated_tokens:,} "
                 f"tokens. {advice} {option} to keep more."
             )
-        if feature.unknown_tokens:
-            strings = ", ".join(repr(string[:30]) for string in feature.commonest_unknown)
-            losses.append(
-                f"{feature.unknown_tokens:,} of {feature.tokens:,} tokens of the {key} are not in the "
-                "vocabulary." + (f" The commonest: {strings}." if strings else "")
-            )
+        losses += stored_losses(cache.features[key].summary).describe(key)
         if feature.empty_examples and "inputs" in features:  # In plain text a blank line is ordinary.
             losses.append(f"{feature.empty_examples:,} {key} are empty, and are kept as a lone EOS.")
+    if cache.spanning_tokens:
+        losses.append(
+            f"{cache.spanning_tokens:,} targets begin inside a token of their input, which they "
+            "continue with no separator. Begin targets with a space, or set Problem.separator = True."
+        )
     return [f"{split}: {loss}" for loss in losses]

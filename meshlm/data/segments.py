@@ -131,13 +131,13 @@ class PairedSegments:
     """Inputs with their targets, each truncated to its row.
 
     Several targets of one input are subsegments. Those that do not fit go on in a further segment, which
-    repeats the input.
+    repeats the input. With no `separator` an input has no EOS unless it is empty, and keeps its end.
     """
 
-    def __init__(self, cache: TokenCache, lengths: Mapping[str, int]):
-        self._features, self._limits = cache.features, lengths
+    def __init__(self, cache: TokenCache, lengths: Mapping[str, int], separator: bool = True):
+        self._features, self._limits, self.separator = cache.features, lengths, separator
         self.count, self.split_examples = cache.num_examples, 0
-        self._target_counts = None
+        self._target_counts, self._firsts = None, cache.first_targets
         if cache.first_targets is not None:
             owners = ragged.owners(np.diff(cache.first_targets))
             sizes = self._lengths("targets", np.arange(len(owners)))
@@ -150,13 +150,30 @@ class PairedSegments:
             self.split_examples = int((np.bincount(self._examples) > 1).sum())
 
     def _lengths(self, key: str, texts: np.ndarray) -> np.ndarray:
-        return np.minimum(self._features[key].lengths(texts), self._limits[key])
+        return np.minimum(self._uncut(key, texts), self._limits[key])
+
+    def _uncut(self, key: str, texts: np.ndarray) -> np.ndarray:
+        lengths = self._features[key].lengths(texts)
+        return lengths if self.separator or key == "targets" else np.maximum(lengths - 1, 1)
+
+    def truncated(self) -> dict[str, np.ndarray]:
+        """For each key, whether each example has a text that is cut."""
+        cut = {
+            key: self._uncut(key, np.arange(len(x.offsets) - 1)) > self._limits[key]
+            for key, x in self._features.items()
+        }
+        if self._firsts is not None:
+            cut["targets"] = np.logical_or.reduceat(cut["targets"], self._firsts[:-1])
+        return cut
 
     def _read(self, key: str, texts: np.ndarray) -> ragged.Ragged:
         feature = self._features[key]
+        if key == "inputs" and not self.separator:
+            lengths = self._lengths(key, texts)
+            return feature.read(feature.offsets[texts] + self._uncut(key, texts) - lengths, lengths)
         runs = feature.read(feature.offsets[texts], self._lengths(key, texts))
         truncated = runs.lengths < feature.lengths(texts)
-        runs.values[np.cumsum(runs.lengths)[truncated] - 1] = feature.eos_id  # As `encode_example` does.
+        runs.values[np.cumsum(runs.lengths)[truncated] - 1] = feature.eos_id
         return runs
 
     def sizes(self, indices: np.ndarray, noise_key: NoiseKey) -> dict[str, np.ndarray]:

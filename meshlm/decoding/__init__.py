@@ -1,6 +1,6 @@
 """Sampling, beam search and scoring."""
 
 from meshlm.decoding.options import Decoding
-from meshlm.decoding.predictor import Output, Predictor, Score
+from meshlm.decoding.predictor import Output, Predictor, Score, ScoredTokens
 
-__all__ = ["Decoding", "Output", "Predictor", "Score"]
+__all__ = ["Decoding", "Output", "Predictor", "Score", "ScoredTokens"]

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,9 @@ _FIRST_STEPS, _FIRST_SLOTS = 64, 4096
 _BEAMS_ON_CPU = 192  # More at once would take more memory, and no less time.
 _PREFILL_TOKENS = 4096  # On each replica, at once.
 _SHORTEST_BUCKET = 64
+_STEPS_BETWEEN_STOPS = 8  # Stop strings are looked for on the host.
+
+Stops = Callable[[int, list[int]], bool]
 
 
 class Batch:
@@ -33,6 +36,7 @@ class Batch:
 
     Args:
         limits: the most new tokens for each request.
+        stops: from a request's index and its new ids so far, whether it is to end there.
     """
 
     def __init__(
@@ -43,8 +47,10 @@ class Batch:
         eos_id: int,
         requests: Sequence[Request],
         limits: Sequence[int],
+        stops: Stops | None = None,
     ) -> None:
         self._model, self._layout, self._limits = model, layout, limits
+        self._stops = stops if options.beam_size == 1 else None
         self._search, self._seed = options.search(eos_id), np.uint32(options.seed % 2**32)
         # The last target is a placeholder for the first new token.
         self._requests = [dataclasses.replace(each, targets=[*each.targets, 0]) for each in requests]
@@ -68,9 +74,17 @@ class Batch:
             while self._queue and (self._owners < 0).sum() >= self._next_group()[0]:
                 self._admit()
             live_rows = self._rows - self._next_group()[0] if self._queue else 0
-            self._state, report = _advance(self._model, self._search, self._state, np.int32(live_rows))
+            steps = self._stops and _STEPS_BETWEEN_STOPS
+            self._state, report = _advance(self._model, self._search, self._state, np.int32(live_rows), steps)
             done, is_full, found = fetch(report)
-            for row in np.flatnonzero(done & (self._owners >= 0)):
+            if self._stops:
+                rows = enumerate(self._owners)
+                done = done | [
+                    i >= 0 and self._stops(i, found.ids[row, 0, : found.length[row, 0]].tolist())
+                    for row, i in rows
+                ]
+                self._state = _with_done(self._state, done)
+            for row in np.flatnonzero(done & (self._owners >= 0)).tolist():
                 results[self._owners[row]], self._owners[row] = _continuations(found, row), -1
             if is_full:
                 self._steps *= 4
@@ -126,9 +140,16 @@ def _begin(model: Model, search: Search, features: Features, seed: Any) -> Gener
     return generation.begin(model, search, features, features["limit"].array, randomness)
 
 
-@functools.partial(jax.jit, static_argnums=1, donate_argnums=2)
-def _advance(model: Model, search: Search, state: Generation, live_rows: Any) -> tuple[Generation, Any]:
-    state = generation.padded(generation.advance(model, search, state, live_rows))
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_done(state: Generation, done: Any) -> Generation:
+    return generation.padded(state._replace(search=state.search._replace(done=done)))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 4), donate_argnums=2)
+def _advance(
+    model: Model, search: Search, state: Generation, live_rows: Any, steps: int | None
+) -> tuple[Generation, Any]:
+    state = generation.padded(generation.advance(model, search, state, live_rows, steps))
     return state, (state.search.done, state.is_full, search.result(state.search))
 
 

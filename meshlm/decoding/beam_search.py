@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from meshlm.decoding.search import Hypotheses, top_ids, with_token
+from meshlm.decoding.search import Hypotheses, penalized, top_ids, with_token
 from meshlm.kernels.cross_entropy import MASKED_LOGIT
 from meshlm.layers import Randomness
 
@@ -19,6 +19,7 @@ class _State(NamedTuple):
     finished: Hypotheses
     done: jax.Array
     limit: jax.Array
+    read: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ class BeamSearch:
 
     Each step takes the best 2 * `width` extensions. Those that end in EOS join the finished, and the best
     `width` of the rest go on. A row is done when nothing live could still enter its `n_best`. Finished
-    hypotheses rank before those that hit the length cap.
+    hypotheses rank before those that hit the length cap. Log-probabilities include any repetition penalty.
     """
 
     eos_id: int
@@ -35,22 +36,29 @@ class BeamSearch:
     width: int
     alpha: float = 0.6
     n_best: int = 1
+    repetition_penalty: float = 1.0
 
-    def start(self, limit: jax.Array, randomness: Randomness) -> _State:
+    def start(self, limit: jax.Array, randomness: Randomness, read: jax.Array | None = None) -> _State:
         zeros = jnp.zeros((len(limit), self.width), jnp.int32)
         ids = jnp.zeros((*zeros.shape, self.max_steps), jnp.int32)
         empty = Hypotheses(ids, zeros, jnp.full(zeros.shape, MASKED_LOGIT, jnp.float32), zeros > 0)
         live = empty._replace(log_probability=empty.log_probability.at[:, 0].set(0))
-        return _State(live, empty, limit <= 0, limit)
+        return _State(live, empty, limit <= 0, limit, None if self.repetition_penalty == 1 else read)
 
     def extend(
         self, state: _State, logits: jax.Array, step: jax.Array
     ) -> tuple[_State, jax.Array, jax.Array]:
         batch, width, vocab = logits.shape
+        log_normalizer = jax.nn.logsumexp(logits, axis=-1)
+        if self.repetition_penalty != 1:
+            logits = penalized(
+                logits - log_normalizer[..., None], self.repetition_penalty, state.read, state.live
+            )
+            log_normalizer = jnp.zeros_like(log_normalizer)
         # A row's best extensions are among each hypothesis's own best, so only those are normalized.
         offered = min(2 * width, vocab)
         best, ids = (x.reshape(batch, width, offered) for x in top_ids(logits.reshape(-1, vocab), offered))
-        totals = (state.live.log_probability - jax.nn.logsumexp(logits, axis=-1))[..., None] + best
+        totals = (state.live.log_probability - log_normalizer)[..., None] + best
         totals, places = jax.lax.top_k(totals.reshape(batch, -1), 2 * width)
         parents, ids = places // offered, _pick(ids.reshape(batch, -1), places)
         ended = (ids == self.eos_id) & (totals > _POSSIBLE)
@@ -66,7 +74,7 @@ class BeamSearch:
         # A log-probability only falls, so the best a live hypothesis can do is to keep it to the limit.
         bound = live.log_probability[:, 0] / self._penalty(state.limit)
         done = (step + 1 >= state.limit) | (scores[:, self.n_best - 1] > bound)
-        new = _State(live, _pick(pool, order), done, state.limit)
+        new = _State(live, _pick(pool, order), done, state.limit, state.read)
         frozen = jax.tree.map(lambda a, b: jnp.where(_leading(state.done, a), a, b), state, new)
         return frozen, _pick(ids, kept), _pick(parents, kept)
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from meshlm.decoding import preparation
-from meshlm.decoding.batching import Batch
+from meshlm.decoding.batching import Batch, Stops
 from meshlm.decoding.options import Decoding, WeightType
 from meshlm.decoding.requests import Continuation, Request, as_arrays, rounded, row_lengths
 from meshlm.decoding.scoring import TokenResults, score_tokens
@@ -44,23 +44,23 @@ class Decoder:
                 self._prepare(preparation.restored(self._ready["model"], self.model), weight_type)
         return self._ready[weight_type]
 
-    def generate(self, requests: Sequence[Request], options: Decoding) -> list[list[Continuation]]:
+    def generate(
+        self, requests: Sequence[Request], options: Decoding, stops: Stops | None = None
+    ) -> list[list[Continuation]]:
         """The best continuations of each request."""
         if not requests:
             return []
         model, limits = self.ready(options.weight_type), [self._limit(each, options) for each in requests]
         with self._layout.active():
-            return Batch(model, self._layout, options, self.eos_id, requests, limits).run()
+            return Batch(model, self._layout, options, self.eos_id, requests, limits, stops).run()
 
-    def score(self, requests: Sequence[Request], options: Decoding) -> list[tuple[float, int]]:
-        """The log-probability of each request's targets after the given ones, and how many they are."""
-        model, sizes = (
-            self.ready(options.weight_type),
-            [len(x.inputs or ()) + len(x.targets) for x in requests],
-        )
+    def score(self, requests: Sequence[Request], options: Decoding) -> list[np.ndarray]:
+        """The log-probability of each of a request's targets after the given ones."""
+        model = self.ready(options.weight_type)
+        sizes = [len(x.inputs or ()) + len(x.targets) for x in requests]
         order = sorted(range(len(requests)), key=lambda i: -sizes[i])
         at_once = max(1, min(options.batch_size, _SCORED_TOKENS // rounded(max(sizes, default=1))))
-        results: dict[int, tuple[float, int]] = {}
+        results: dict[int, np.ndarray] = {}
         for start in range(0, len(order), at_once):
             chosen = order[start : start + at_once]
             batch = [requests[i] for i in chosen]
@@ -71,8 +71,8 @@ class Decoder:
                 arrays["targets_weights"][row, : request.given] = 0
             with self._layout.active():
                 found: TokenResults = fetch(_score(model, self._layout.place(arrays)))
-            totals = (found.log_probability * found.weight).sum(1, dtype=np.float64).tolist()
-            results |= zip(chosen, zip(totals, (found.weight > 0).sum(1).tolist(), strict=True), strict=False)
+            for row, index in enumerate(chosen):
+                results[index] = found.log_probability[row, found.weight[row] > 0].astype(np.float64)
         return [results[i] for i in range(len(requests))]
 
     def _prepare(self, weights: Weights, weight_type: WeightType) -> None:

@@ -28,6 +28,7 @@ from meshlm.mesh import (
     unsplit,
     where,
 )
+from meshlm.mesh.active import backend
 from meshlm.models import Model
 
 
@@ -86,9 +87,13 @@ def begin(
         rows = Shape(batch=len(limit))
         beams = rows | Shape(length=search.width)
         logits = model.embedding.logits(states.select(length=-1)).broadcast_to(beams)
-        state, ids, parents = _extend(
-            search, search.start(limit, randomness), logits, full(rows, 0, jnp.int32)
+        # The last label is the placeholder.
+        prompt = where(
+            (labels.segment > 0) & (labels.position < labels.position.max("length")), labels.ids, -1
         )
+        read = (prompt == arange("vocab", logits.shape["vocab"])).any("length").transpose("batch", "vocab")
+        started = search.start(limit, randomness, read.array)
+        state, ids, parents = _extend(search, started, logits, full(rows, 0, jnp.int32))
         visible = (tokens.segment > 0).rename(length="slot").broadcast_to(beams)
         visible, cache = _follow((visible, cache), full(beams, 0))
         return Generation(
@@ -128,7 +133,7 @@ def vacant(like: Generation, **sizes: int) -> Generation:
 def with_rows(generation: Generation, new: Generation, places: jax.Array) -> Generation:
     """Puts each new row at its place, or nowhere if that is past the end.
 
-    Of the old row, only keys and values that the new one's masks hide are left.
+    The native kernels never read a masked slot, so for them the old row's keys and values need no erasing.
     """
     memory_length = generation.memory.segment.shape["memory_length"] if generation.memory else 0
 
@@ -138,12 +143,14 @@ def with_rows(generation: Generation, new: Generation, places: jax.Array) -> Gen
         index = tuple(places if name == "batch" else slice(size) for name, size in rows.shape.items())
         return NamedTensor(old.array.at[index].set(rows.array, mode="drop"), old.names)
 
-    whole = padded(new._replace(cache={}), slot=generation.visible.shape["slot"], memory_length=memory_length)
-    return _map(put, generation, whole._replace(cache=new.cache))
+    whole = padded(new, slot=generation.visible.shape["slot"], memory_length=memory_length)
+    return _map(put, generation, whole._replace(cache=new.cache) if backend().native else whole)
 
 
-def advance(model: Model, search: Search, generation: Generation, live_rows: Any = 0) -> Generation:
-    """Goes on until at most `live_rows` rows are not done, or the cache is full."""
+def advance(
+    model: Model, search: Search, generation: Generation, live_rows: Any = 0, steps: int | None = None
+) -> Generation:
+    """Goes on until at most `live_rows` rows are not done, the cache is full, or it has taken `steps`."""
     width, slots = search.width, generation.visible.shape["slot"]
 
     def one_step(old: Generation) -> Generation:
@@ -180,7 +187,11 @@ def advance(model: Model, search: Search, generation: Generation, live_rows: Any
 
     def goes_on(carried: tuple[jax.Array, Generation]) -> jax.Array:
         count, now = carried  # The count's bound is what FLOPs are reckoned by.
-        return (count < search.max_steps) & ((~now.search.done).sum() > live_rows) & ~now.is_full
+        return (
+            (count < (steps + 1 if steps else search.max_steps))
+            & ((~now.search.done).sum() > live_rows)
+            & ~now.is_full
+        )
 
     with unsplit("length"):
         return jax.lax.while_loop(goes_on, lambda x: (x[0] + 1, one_step(x[1])), (jnp.int32(1), generation))[

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from meshlm.decoding.beam_search import BeamSearch
 from meshlm.decoding.sampling import Sampling
@@ -29,6 +30,9 @@ class Decoding:
         batch_size: the most lines that are decoded or scored at once. It does not change results.
         weight_type: "model" decodes and scores text in the model's own type. "int8" quantizes the weights of
             attention, feed-forward layers and logits, which is faster and changes results a little.
+        repetition_penalty: above 1, makes tokens that the decoder has already read less likely, by the rule
+            of transformers.
+        stop: an output ends before the first of these strings.
     """
 
     max_decode_length: int = 128
@@ -42,10 +46,15 @@ class Decoding:
     seed: int = 0
     batch_size: int = 128
     weight_type: WeightType = "model"
+    repetition_penalty: float = 1.0
+    stop: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         require_positive(max_decode_length=self.max_decode_length, max_length_ratio=self.max_length_ratio)
-        require_positive(top_k=self.top_k, top_p=self.top_p)
+        require_positive(top_k=self.top_k, top_p=self.top_p, repetition_penalty=self.repetition_penalty)
+        if isinstance(self.stop, str) or not all(self.stop):
+            raise UserError("stop is a list of strings, none of them empty.")
+        object.__setattr__(self, "stop", tuple(self.stop))
         require_positive(beam_size=self.beam_size, n_best=self.n_best, batch_size=self.batch_size)
         require_at_least(0, temperature=self.temperature, alpha=self.alpha)
         if self.weight_type not in ("model", "int8"):
@@ -62,14 +71,14 @@ class Decoding:
             raise UserError(f"n_best ({self.n_best}) cannot be more than beam_size ({self.beam_size}).")
 
     def search(self, eos_id: int) -> Search:
-        steps = self.max_decode_length
+        shared: dict[str, Any] = {
+            "eos_id": eos_id,
+            "max_steps": self.max_decode_length,
+            "repetition_penalty": self.repetition_penalty,
+        }
         if self.beam_size > 1:
-            return BeamSearch(
-                eos_id=eos_id, max_steps=steps, width=self.beam_size, alpha=self.alpha, n_best=self.n_best
-            )
-        return Sampling(
-            eos_id=eos_id, max_steps=steps, temperature=self.temperature, top_k=self.top_k, top_p=self.top_p
-        )
+            return BeamSearch(**shared, width=self.beam_size, alpha=self.alpha, n_best=self.n_best)
+        return Sampling(**shared, temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
 
     def limit(self, input_length: int) -> int:
         """The most new tokens for an input of this length."""

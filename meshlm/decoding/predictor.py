@@ -8,12 +8,12 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from meshlm.data import Problem, Vocabularies, Vocabulary
-from meshlm.data.reading.labelled import attribute_number
-from meshlm.data.vocabularies.vocabulary import encode_example
+from meshlm.data import Problem, Vocabularies
+from meshlm.data.attribute_names import attribute_number
 from meshlm.decoding.decoder import Decoder
 from meshlm.decoding.options import Decoding
-from meshlm.decoding.requests import Request
+from meshlm.decoding.prompts import Prompt, Prompts
+from meshlm.decoding.requests import Continuation, Request
 from meshlm.errors import UserError
 from meshlm.layers import Weights
 from meshlm.mesh import Layout
@@ -28,7 +28,7 @@ _WINDOW = 2048
 
 
 class Output(NamedTuple):
-    """A text, the log-probability of its tokens with EOS, and whether it hit the length cap instead."""
+    """A text, what `score` gives it, with EOS if it ended in one, and whether it hit a length cap."""
 
     text: str
     log_probability: float
@@ -42,11 +42,28 @@ class Score(NamedTuple):
     tokens: int
 
 
+class ScoredTokens(NamedTuple):
+    """The ids of a target, the log-probability of each, and whether it or its input was cut."""
+
+    ids: list[int]
+    log_probabilities: list[float]
+    truncated: bool
+    input_truncated: bool
+
+
+class _Line(NamedTuple):
+    text: str
+    prefix: str
+    number: int
+    attribute: int
+
+
 class Predictor:
     """A model that reads and writes text as it did in training. `meshlm.load` returns one.
 
     For a paired problem a text is the input. For a plain language model it is a prompt, which gets no
-    EOS, and the output is the continuation alone. Keyword options are those of `Decoding`.
+    EOS, and the output is its continuation, with any space that comes first. Keyword options
+    are those of `Decoding`.
 
     A model of labelled sentences rewrites a text to `target_attribute`: one name, or a name for each text.
 
@@ -69,12 +86,7 @@ class Predictor:
         model.check_lengths(problem.lengths)
         self.model, self.vocabularies, self.decoding = model, vocabularies, decoding
         self.paired = problem.paired
-        self._problem, self._scope = problem, scope
-        self._lengths, self._codes = problem.lengths, []
-        if problem.attributes is not None:
-            self._codes = problem.attributes.codes(vocabularies)
-            length = problem.attributes.sentence_length(problem.sequence_length, vocabularies)
-            self._lengths = dict.fromkeys(self._lengths, length)
+        self._problem, self._scope, self.encoder = problem, scope, problem.encoder(vocabularies)
         self._decoder = Decoder(model, layout, vocabularies.targets.eos_id)
         self._decoder.use(weights, decoding.weight_type)
 
@@ -101,14 +113,48 @@ class Predictor:
         **options: Any,
     ) -> list[str]:
         """The best output for each text. Each is forced to begin with its prefix, if there are any."""
-        found = self.stream(texts, prefixes, target_attribute=target_attribute, **options)
+        found = self.stream(texts, prefixes, target_attribute=target_attribute, scored=False, **options)
         return [outputs[0].text for outputs in found]
 
     def score(
-        self, texts: Iterable[str], targets: Iterable[str], *, target_attribute: _Names = None
+        self,
+        texts: Iterable[str],
+        targets: Iterable[str],
+        *,
+        target_attribute: _Names = None,
+        eos: bool = True,
     ) -> list[Score]:
-        """How likely each target is, given its text."""
-        return list(self.stream_scores(texts, targets, target_attribute=target_attribute))
+        """How likely each target is, given its text. With `eos`, that includes its ending there."""
+        return list(self.stream_scores(texts, targets, target_attribute=target_attribute, eos=eos))
+
+    def stream_scores(
+        self,
+        texts: Iterable[str],
+        targets: Iterable[str],
+        *,
+        target_attribute: _Names = None,
+        eos: bool = True,
+    ) -> Iterator[Score]:
+        for each in self.score_tokens(texts, targets, target_attribute=target_attribute, eos=eos):
+            yield Score(sum(each.log_probabilities), len(each.ids))
+
+    def score_tokens(
+        self,
+        texts: Iterable[str],
+        targets: Iterable[str],
+        *,
+        target_attribute: _Names = None,
+        eos: bool = True,
+    ) -> Iterator[ScoredTokens]:
+        """Yields what `score` adds up."""
+        prompts = self._prompts()
+        for window in _windows(self._with_attributes(_zipped(texts, targets), target_attribute)):
+            parts = [prompts.to_score(*pair, attribute, eos=eos) for pair, attribute in window]
+            for part, values in zip(
+                parts, self._scores([x.requests for x in parts], self.decoding), strict=True
+            ):
+                yield ScoredTokens(part.ids, values, part.truncated, part.input_truncated)
+        _report(prompts.remarks())
 
     def stream(
         self,
@@ -116,47 +162,104 @@ class Predictor:
         prefixes: Iterable[str] | None = None,
         *,
         target_attribute: _Names = None,
+        scored: bool = True,
+        reported: bool = False,
         **options: Any,
     ) -> Iterator[list[Output]]:
-        """Yields the `n_best` outputs for each text, in order."""
-        decoding = dataclasses.replace(self.decoding, **options)
-        counts: collections.Counter[str] = collections.Counter()
+        """Yields the `n_best` outputs for each text, in order.
+
+        Args:
+            scored: False saves any second pass, and leaves the log-probabilities unfit for use.
+            reported: whether the caller has already said what is cut or lost of these texts.
+        """
+        decoding, prompts = dataclasses.replace(self.decoding, **options), self._prompts()
+        capped: collections.Counter[str] = collections.Counter()
         pairs = _zipped(texts, prefixes) if prefixes is not None else ((text, "") for text in _lines(texts))
         for window in _windows(self._with_attributes(enumerate(pairs), target_attribute)):
-            requests = [
-                self._conditioned(self._request(number, text, prefix, counts), attribute)
-                for (number, (text, prefix)), attribute in window
-            ]
-            with self._scope():
-                found = self._decoder.generate(requests, decoding)
-                forced = (
-                    self._decoder.score(requests, decoding)
-                    if prefixes is not None
-                    else [(0.0, 0)] * len(found)
+            lines = [_Line(*pair, number, attribute) for (number, pair), attribute in window]
+            begun = [prompts.to_continue(*line, decoding) for line in lines]
+            found = self._generate(prompts, lines, begun, decoding)
+            # A prompt that fits is cut only once its output has proved to need the room.
+            for i in [i for i, best in enumerate(found) if self._ran_out(begun[i], best[0], decoding)]:
+                if not (self.paired or begun[i].truncated):
+                    begun[i] = prompts.to_continue(*lines[i], decoding, make_room=True)
+                    found[i] = [] if begun[i].truncated else found[i]
+            if again := [i for i, best in enumerate(found) if not best]:
+                redone = self._generate(
+                    prompts, [lines[i] for i in again], [begun[i] for i in again], decoding
                 )
-            for request, best, (before, _) in zip(requests, found, forced, strict=True):
-                counts["outputs hit the length cap (max_decode_length)"] += not best[0].ended
-                prefix = list(request.targets[request.given :])
-                yield [
-                    Output(self._text(prefix + each.ids), before + each.log_probability, not each.ended)
-                    for each in best
-                ]
-        _report(counts)
+                for i, best in zip(again, redone, strict=True):
+                    found[i] = best
+            outputs = self._outputs(prompts, lines, begun, found, decoding, scored)
+            for prompt, best, written in zip(begun, found, outputs, strict=True):
+                out_of_positions = self._ran_out(prompt, best[0], decoding)
+                cause = (
+                    "the model's last learned position"
+                    if out_of_positions
+                    else "the length cap (max_decode_length)"
+                )
+                capped[cause] += written[0].capped
+                yield written
+        _report([] if reported else prompts.remarks())
+        _report(f"{count:,} of the outputs hit {cause}." for cause, count in (+capped).items())
 
-    def stream_scores(
-        self, texts: Iterable[str], targets: Iterable[str], *, target_attribute: _Names = None
-    ) -> Iterator[Score]:
-        counts: collections.Counter[str] = collections.Counter()
-        for window in _windows(self._with_attributes(_zipped(texts, targets), target_attribute)):
-            parts = [
-                [self._conditioned(each, attribute) for each in self._scoring_requests(text, target, counts)]
-                for (text, target), attribute in window
-            ]
-            with self._scope():
-                scores = iter(self._decoder.score([each for part in parts for each in part], self.decoding))
-            for part in parts:
-                yield Score(*map(sum, zip(*itertools.islice(scores, len(part)), strict=True)))
-        _report(counts)
+    def _prompts(self) -> Prompts:
+        return Prompts(self.model, self.vocabularies, self._problem)
+
+    def _generate(
+        self, prompts: Prompts, lines: Sequence[_Line], begun: Sequence[Prompt], decoding: Decoding
+    ) -> list[list[Continuation]]:
+        def stops(i: int, ids: list[int]) -> bool:
+            return _text(prompts, lines[i], begun[i], ids, decoding)[1]
+
+        with self._scope():
+            return self._decoder.generate(
+                [x.request for x in begun], decoding, stops if decoding.stop else None
+            )
+
+    def _ran_out(self, prompt: Prompt, found: Continuation, decoding: Decoding) -> bool:
+        request = prompt.request
+        room = self.model.room(len(request.inputs or ()))
+        at_the_end = room is not None and len(request.targets) + len(found.ids) >= room
+        return at_the_end and not found.ended and len(found.ids) < decoding.max_decode_length
+
+    def _outputs(
+        self,
+        prompts: Prompts,
+        lines: Sequence[_Line],
+        begun: Sequence[Prompt],
+        found: Sequence[Sequence[Continuation]],
+        decoding: Decoding,
+        scored: bool,
+    ) -> list[list[Output]]:
+        """An output is scored again if `score` would read its text as other tokens than were picked."""
+        uncounted, outputs, pending = self._prompts(), [], {}
+        as_picked = self._problem.format_version == 1
+        for line, prompt, best in zip(lines, begun, found, strict=True):
+            for each in best:
+                text, stopped = _text(prompts, line, prompt, each.ids, decoding)
+                outputs.append(Output(text, each.log_probability, not (each.ended or stopped)))
+                request, eos = prompt.request, each.ended and not stopped
+                picked = [*request.targets, *each.ids, *[self._decoder.eos_id] * eos]
+                requests = [dataclasses.replace(request, targets=picked, number=0)]
+                is_known = not (
+                    line.prefix or stopped or (decoding.beam_size > 1 and decoding.repetition_penalty != 1)
+                )
+                if scored and (stopped or not as_picked):
+                    target = uncounted.to_score(line.text, text, line.attribute, eos=eos)
+                    if not target.truncated and target.requests != requests:
+                        requests, is_known = target.requests, False
+                if scored and not is_known:
+                    pending[len(outputs) - 1] = requests
+        for i, values in zip(pending, self._scores(list(pending.values()), decoding), strict=True):
+            outputs[i] = outputs[i]._replace(log_probability=sum(values, 0.0))
+        remaining = iter(outputs)
+        return [list(itertools.islice(remaining, len(best))) for best in found]
+
+    def _scores(self, groups: Sequence[Sequence[Request]], decoding: Decoding) -> list[list[float]]:
+        with self._scope():
+            found = iter(self._decoder.score([each for group in groups for each in group], decoding))
+        return [[x for _ in group for x in next(found).tolist()] for group in groups]
 
     def _with_attributes(self, items: Iterable[_T], names: _Names) -> Iterator[tuple[_T, int]]:
         known = self.vocabularies.attributes
@@ -171,78 +274,29 @@ class Predictor:
             return zip(items, itertools.repeat(-1 if names is None else attribute_number(names, known)))
         return _zipped(items, (attribute_number(name, known) for name in names))
 
-    def _conditioned(self, request: Request, attribute: int) -> Request:
-        """The control code is given to the decoder, so it is in neither the output nor its score."""
-        if attribute < 0:
-            return request
-        code = self._codes[attribute]
-        return dataclasses.replace(
-            request, targets=[*code, *request.targets], given=len(code), attribute=attribute
+
+def _text(
+    prompts: Prompts, line: _Line, prompt: Prompt, ids: Sequence[int], decoding: Decoding
+) -> tuple[str, bool]:
+    """An output with its prefix, and whether a stop string has ended it."""
+    encoder, forced = prompts.encoder, prompt.request.targets[prompt.request.given :]
+    if prompts.joins:
+        text, start = (
+            encoder.join(line.prefix, encoder.continuation_text(prompt.context, ids)),
+            len(line.prefix),
         )
-
-    def _request(self, number: int, text: str, prefix: str, counts: collections.Counter[str]) -> Request:
-        room = self._lengths["targets"] - 1
-        forced = _encoded(self.vocabularies.targets, prefix, counts)
-        if len(forced) > room:
-            raise UserError(
-                f"Prefix {number + 1} has {len(forced)} tokens. Raise sequence_length above that."
-            )
-        if self.paired:
-            return Request(self._inputs(text, counts), forced, number=number)
-        prompt = self._prompt(text, counts)
-        excess = max(0, len(prompt) + len(forced) - room)
-        counts["prompts lost their beginning to fit sequence_length"] += excess > 0
-        return Request(None, prompt[excess:] + forced, len(prompt) - excess, number)
-
-    def _scoring_requests(self, text: str, target: str, counts: collections.Counter[str]) -> list[Request]:
-        vocabulary, length = self.vocabularies.targets, self._lengths["targets"]
-        if self.paired:
-            return [
-                Request(self._inputs(text, counts), _ended(vocabulary, target, length, "targets", counts))
-            ]
-        # As in training, long text is split into rows and not cut. Without a start token, each row
-        # begins with the last token of the one before, so that every token is scored.
-        prompt = self._prompt(text, counts)
-        ids = [*prompt, *_encoded(vocabulary, target, counts), vocabulary.eos_id]
-        counts["texts were scored in several rows of sequence_length"] += len(ids) > length
-        overlap = int(self.model.start_id is None)
-        starts = range(0, len(ids) - overlap, length - overlap)
-        return [Request(None, ids[start : start + length], max(0, len(prompt) - start)) for start in starts]
-
-    def _inputs(self, text: str, counts: collections.Counter[str]) -> list[int]:
-        text = self._problem.task_prefix + text
-        return _ended(self.vocabularies.inputs, text, self._lengths["inputs"], "inputs", counts)
-
-    def _prompt(self, text: str, counts: collections.Counter[str]) -> list[int]:
-        vocabulary = self.vocabularies.targets
-        ids = _encoded(vocabulary, text, counts)
-        # A model with no start token has to be given something, and in its training text EOS came first.
-        return ids or ([vocabulary.eos_id] if self.model.start_id is None else [])
-
-    def _text(self, ids: Sequence[int]) -> str:
-        # A pretrained embedding can have more rows than its vocabulary has text for.
-        vocabulary = self.vocabularies.targets
-        return vocabulary.decode([each for each in ids if each < vocabulary.size])
+    else:
+        text, start = (
+            encoder.continuation_text((), [*forced, *ids]),
+            len(encoder.continuation_text((), forced)),
+        )
+    places = [place for each in decoding.stop if (place := text.find(each, start)) >= 0]
+    return text[: min(places, default=None)], bool(places)
 
 
-def _encoded(vocabulary: Vocabulary, text: str, counts: collections.Counter[str]) -> list[int]:
-    ids = list(vocabulary.encode(text)) if text else []
-    counts["tokens are unknown to the vocabulary"] += sum(each == vocabulary.unknown_id for each in ids)
-    return ids
-
-
-def _ended(
-    vocabulary: Vocabulary, text: str, limit: int, key: str, counts: collections.Counter[str]
-) -> list[int]:
-    ids, truncated = encode_example(vocabulary, text, limit)
-    counts[f"{key} were cut to {limit} tokens"] += truncated
-    counts["tokens are unknown to the vocabulary"] += sum(each == vocabulary.unknown_id for each in ids)
-    return list(ids)
-
-
-def _report(counts: collections.Counter[str]) -> None:
-    for what, count in (+counts).items():
-        _logger.warning("%s of the %s.", f"{count:,}", what)
+def _report(remarks: Iterable[str]) -> None:
+    for each in remarks:
+        _logger.warning("%s", each)
 
 
 def _lines(texts: Iterable[_T]) -> Iterable[_T]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from meshlm.decoding.search import Hypotheses, top_ids, with_token
+from meshlm.decoding.search import Hypotheses, penalized, top_ids, with_token
 from meshlm.layers import Randomness
 from meshlm.mesh import Shape, named
 
@@ -16,6 +16,7 @@ class _State(NamedTuple):
     done: jax.Array
     limit: jax.Array
     randomness: Randomness
+    read: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,22 +28,26 @@ class Sampling:
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: float = 1.0
 
     @property
     def width(self) -> int:
         return 1
 
-    def start(self, limit: jax.Array, randomness: Randomness) -> _State:
+    def start(self, limit: jax.Array, randomness: Randomness, read: jax.Array | None = None) -> _State:
         zeros = jnp.zeros((len(limit), 1), jnp.int32)
         ids = jnp.zeros((len(limit), 1, self.max_steps), jnp.int32)
-        return _State(
-            Hypotheses(ids, zeros, zeros.astype(jnp.float32), zeros > 0), limit <= 0, limit, randomness
-        )
+        found = Hypotheses(ids, zeros, zeros.astype(jnp.float32), zeros > 0)
+        return _State(found, limit <= 0, limit, randomness, None if self.repetition_penalty == 1 else read)
 
     def extend(
         self, state: _State, logits: jax.Array, step: jax.Array
     ) -> tuple[_State, jax.Array, jax.Array]:
-        scores = logits if self.temperature == 0 else self._perturbed(logits, state.randomness, step)
+        scores = logits
+        if self.repetition_penalty != 1:
+            scores = penalized(scores, self.repetition_penalty, state.read, state.found)
+        if self.temperature > 0:
+            scores = self._perturbed(scores, state.randomness, step)
         ids = top_ids(scores[:, 0], 1)[1]
         chosen = jnp.take_along_axis(logits[:, 0], ids, axis=-1) - jax.nn.logsumexp(logits, axis=-1)
         live, old = ~state.done[:, None], state.found

@@ -38,8 +38,13 @@ class Search(Protocol):
     @property
     def max_steps(self) -> int: ...
 
-    def start(self, limit: jax.Array, randomness: Randomness) -> Any:
-        """The state before any token, for rows that may have `limit` [batch] new tokens."""
+    def start(self, limit: jax.Array, randomness: Randomness, read: jax.Array | None = None) -> Any:
+        """The state before any token.
+
+        Args:
+            limit: [batch], the most new tokens.
+            read: [batch, vocab], whether the prompt has each id.
+        """
 
     def extend(self, state: Any, logits: jax.Array, step: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
         """The new state, the next ids, and the hypothesis that each extends.
@@ -55,6 +60,14 @@ class Search(Protocol):
 def with_token(rows: jax.Array, step: jax.Array, ids: jax.Array) -> jax.Array:
     """Rows [batch, n, steps] with ids [batch, n] at each row's step."""
     return jnp.where(jnp.arange(rows.shape[-1]) == step[:, None, None], ids[..., None], rows)
+
+
+def penalized(scores: jax.Array, penalty: float, read: jax.Array | None, found: Hypotheses) -> jax.Array:
+    """Scores [batch, n, vocab], lowered for the ids of the prompt and of each hypothesis."""
+    ids = jnp.where(jnp.arange(found.ids.shape[-1]) < found.length[..., None], found.ids, scores.shape[-1])
+    seen = jnp.put_along_axis(jnp.zeros(scores.shape, bool), ids, True, -1, inplace=False, mode="drop")
+    seen = seen if read is None else seen | read[:, None]
+    return jnp.where(seen, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
 
 
 def top_ids(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

@@ -12,7 +12,7 @@ import numpy as np
 from meshlm.data import Dataset, Example
 from meshlm.decoding import Decoding, Predictor
 from meshlm.decoding.scoring import TokenResults, score_tokens
-from meshlm.evaluation.metrics import Metric, perplexity
+from meshlm.evaluation.metrics import Bleu, Metric, perplexity
 from meshlm.features import Features
 from meshlm.layers import Weights, with_weights
 from meshlm.mesh import Layout
@@ -87,15 +87,17 @@ class TextEvaluation:
 
     def settings(self, metric: str) -> object:
         (owner, *_) = (each for each in self.metrics if metric in each.names)
+        owner = owner.for_script_of(self._references) if isinstance(owner, Bleu) else owner
         return owner if dataclasses.is_dataclass(owner) else type(owner).__name__
 
+    @property
+    def _references(self) -> list[tuple[str, ...]]:
+        return [tuple(map(self.predictor.encoder.ended, each.targets)) for each in self.examples]
+
     def __call__(self, weights: Weights) -> Results:
-        inputs, references = (
-            [each.inputs or "" for each in self.examples],
-            [each.targets for each in self.examples],
-        )
+        inputs, references = [each.inputs or "" for each in self.examples], self._references
         with self.predictor.using(weights):
-            found = [best[0] for best in self.predictor.stream(inputs)]
+            found = [best[0] for best in self.predictor.stream(inputs, scored=False, reported=True)]
         outputs = [each.text for each in found]
         metrics: dict[str, Any] = {}
         columns: dict[str, Sequence[Any]] = {"input": inputs, "output": outputs, "references": references}
@@ -186,6 +188,10 @@ class Evaluator:
             "tokens": tally.tokens.astype(int).tolist(),
             "correct": tally.correct.astype(int).tolist(),
         }
+        for key, cut in self.dataset.truncated().items():
+            if cut.any():
+                metrics[f"truncated_{key}"] = int(cut.sum())
+                columns["truncated" if key == "targets" else "input_truncated"] = cut.tolist()
         text = self.text(weights) if self.text else Results({}, {})
         # A user's metric may be random, and hosts that disagree on the best checkpoint would hang.
         metrics |= on_chief(lambda: text.metrics)

@@ -1,11 +1,19 @@
 """Metrics that compare decoded text with the raw references."""
 
 import dataclasses
-import logging
 import math
 import statistics
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
+
+import regex
+
+_WITHOUT_SPACES = "".join(
+    rf"\p{{{name}}}" for name in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
+)
+_HAN, _HANGUL, _UNSPACED = map(regex.compile, (r"\p{Han}", r"\p{Hangul}", f"[{_WITHOUT_SPACES}]"))
+_WORD = regex.compile(rf"(?V1)[[{_WITHOUT_SPACES}]&&\w]|[[\p{{L}}\p{{M}}\p{{Nd}}]--[{_WITHOUT_SPACES}]]+")
 
 References = Sequence[Sequence[str]]
 """For each example, one reference or more."""
@@ -54,18 +62,31 @@ class Bleu:
 
     Attributes:
         lowercase: ignore letter case.
-        tokenize: sacreBLEU's tokenizer.
+        tokenize: sacreBLEU's tokenizer. "auto" goes by the script of the references: "zh" for Chinese, "char"
+            for Japanese, Korean, Thai and their like, and else "13a".
     """
 
     lowercase: bool = False
-    tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
+    tokenize: Literal["auto", "13a", "intl", "zh", "char", "none"] = "auto"
     names: ClassVar[tuple[str, ...]] = ("bleu",)
+
+    def for_script_of(self, references: References) -> "Bleu":
+        if self.tokenize != "auto":
+            return self
+        text = " ".join(each for alternatives in references for each in alternatives)
+        han, unspaced, hangul, words = (
+            len(pattern.findall(text)) for pattern in (_HAN, _UNSPACED, _HANGUL, _WORD)
+        )
+        # `words` counts each unspaced character as one.
+        if unspaced + hangul <= words - unspaced:
+            return dataclasses.replace(self, tokenize="13a")
+        return dataclasses.replace(self, tokenize="zh" if han > 0.9 * (unspaced + hangul) else "char")
 
     def __call__(self, outputs: Sequence[str], references: References) -> Scores:
         from sacrebleu import BLEU
 
         # Without `force` it warns at every call about text that is tokenized already.
-        options: dict[str, Any] = {"lowercase": self.lowercase, "tokenize": self.tokenize, "force": True}
+        options: dict[str, Any] = {**vars(self.for_script_of(references)), "force": True}
         return _sacrebleu_scores(
             "bleu", BLEU(**options), BLEU(**options, effective_order=True), outputs, references
         )
@@ -89,24 +110,36 @@ class Chrf:
         return _sacrebleu_scores("chrf", chrf, chrf, outputs, references)
 
 
+class _Words:
+    """rouge-score's own tokenizer sees only a-z and 0-9, and so is given only the words that it can read."""
+
+    def __init__(self, stem: bool) -> None:
+        from rouge_score import tokenizers
+
+        self._english = tokenizers.DefaultTokenizer(stem)
+
+    def tokenize(self, text: str) -> list[str]:
+        words = _WORD.findall(unicodedata.normalize("NFC", text.lower()))
+        return [x for word in words for x in (self._english.tokenize(word) if word.isascii() else [word])]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rouge:
-    """The mean F-measure against the best reference, from 0 to 100. rouge-score sees only a-z and 0-9.
+    """The mean F-measure against the best reference, from 0 to 100.
+
+    A word is a run of letters and digits, or one character of a script that has no spaces.
 
     Attributes:
-        stem: compare the stems of words.
+        stem: compare the stems of English words.
     """
 
     stem: bool = False
     names: ClassVar[tuple[str, ...]] = ("rouge1", "rouge2", "rougeL")
 
     def __call__(self, outputs: Sequence[str], references: References) -> Scores:
-        from rouge_score import rouge_scorer, tokenizers
+        from rouge_score import rouge_scorer
 
-        tokenizer = tokenizers.DefaultTokenizer(self.stem)
-        if unseen := sum(not tokenizer.tokenize(each[0]) for each in references):
-            logging.getLogger(__name__).warning("ROUGE sees no word in %d references, which score 0.", unseen)
-        scorer = rouge_scorer.RougeScorer(self.names, tokenizer=tokenizer)
+        scorer = rouge_scorer.RougeScorer(self.names, tokenizer=_Words(self.stem))
         scores = [scorer.score_multi(*pair) for pair in zip(references, outputs, strict=True)]
         return _means({name: [100.0 * each[name].fmeasure for each in scores] for name in self.names})
 

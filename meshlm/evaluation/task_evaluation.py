@@ -92,7 +92,9 @@ class TaskEvaluation:
             found = [best[0] for best in self._decoder.generate(requests, decoding)]
         if task.needs_scores:
             targets = [self._ids(example, "targets") for example in task.examples]
-            scores = [x for x, _ in self._decoder.score(list(map(Request, inputs, targets)), decoding)]
+            scores = [
+                float(x.sum()) for x in self._decoder.score(list(map(Request, inputs, targets)), decoding)
+            ]
 
         # A pretrained embedding can have more rows than the Task's vocabulary has ids.
         vocabulary = data.task.output_features["targets"].vocabulary

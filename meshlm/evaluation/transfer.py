@@ -31,12 +31,17 @@ class TransferEvaluation:
     ) -> None:
         self.predictor, self._judge, self._metrics, self._scorers = predictor, judge, metrics, scorers
         names = predictor.vocabularies.attributes
-        self._sources, self._own = [x.targets[0] for x in examples], [str(x.attribute) for x in examples]
+        ended = predictor.encoder.ended
+        self._sources, self._own = (
+            [ended(x.targets[0]) for x in examples],
+            [str(x.attribute) for x in examples],
+        )
         self._wanted = [
             names[(names.index(own) + 1 + number % (len(names) - 1)) % len(names)]
             for number, own in enumerate(self._own)
         ]
-        self._references = [x.references for x in examples] if any(x.references for x in examples) else None
+        references = [tuple(map(ended, x.references)) for x in examples]
+        self._references = references if any(references) else None
         if self._references and len(names) > 2:
             raise UserError(
                 "With three attributes or more it is unclear which one a reference has. Remove them."
@@ -62,7 +67,10 @@ class TransferEvaluation:
 
     def __call__(self, weights: Weights) -> Results:
         with self.predictor.using(weights):
-            found = [best[0] for best in self.predictor.stream(self._sources, target_attribute=self._wanted)]
+            decoded = self.predictor.stream(
+                self._sources, target_attribute=self._wanted, scored=False, reported=True
+            )
+            found = [best[0] for best in decoded]
         outputs = [each.text for each in found]
         scores = self._scores(outputs)
         metrics = beside_baseline(scores, self._copied) | {"capped_outputs": sum(x.capped for x in found)}

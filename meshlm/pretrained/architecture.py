@@ -86,6 +86,7 @@ class Pretrained:
     Attributes:
         family: the published architecture that it is a variant of.
         lengths: the longest "targets" that it was made for, and "inputs" if it takes them.
+        separator: whether it has learned to read an EOS after an input.
     """
 
     family: Literal["t5", "gpt2", "llama"]
@@ -93,3 +94,4 @@ class Pretrained:
     vocabulary: Vocabulary
     weights: StoredWeights
     lengths: dict[str, int]
+    separator: bool = True

@@ -18,7 +18,7 @@ from meshlm.pretrained.staging import new_folder
 from meshlm.pretrained.structure import architecture_of
 from meshlm.pretrained.t5 import T5
 from meshlm.pretrained.tensor_files import write_json, write_safetensors
-from meshlm.pretrained.tokenizer_export import as_tokenizer
+from meshlm.pretrained.tokenizer_export import PADDING, as_tokenizer
 from meshlm.pretrained.weight_map import Entry, stored_tensors
 
 # Differences that go into the weights or the tokenizer.
@@ -105,7 +105,8 @@ class Export:
         start_id = self._eos_id if self._ours.start_id is None else self._ours.start_id
         if self._ours.encoder is None:
             return {"bos_token_id": start_id, "eos_token_id": self._eos_id, "pad_token_id": self._eos_id}
-        padding = self._special_tokens().get("<pad>", self._eos_id)
+        special = self._special_tokens()
+        padding = special.get(PADDING, special.get("<pad>", self._eos_id))
         return {"decoder_start_token_id": start_id, "eos_token_id": self._eos_id, "pad_token_id": padding}
 
     def _folded(self, entry: Entry) -> Entry:

@@ -99,6 +99,7 @@ def open_hugging_face(source: str, vocabulary: str | Vocabulary | None = None) -
         vocabulary=chosen_vocabulary(vocabulary, architecture.rows, eos_id=eos_ids[0]),
         weights=weights,
         lengths=dict.fromkeys(("inputs", "targets") if family is T5 else ("targets",), length),
+        separator=family is T5,
     )
 
 

@@ -11,7 +11,9 @@ from meshlm.data.vocabularies.vocabulary import ByteVocabulary, IdVocabulary, Wo
 from meshlm.errors import UserError
 
 _SPACE_MARK = "\u2581"
-_PADDING, _END = "<pad>", "</s>"
+# A tokenizer finds its special tokens in any text, and meshlm's vocabularies read `</s>` as plain text.
+# So the special tokens get names that no text has.
+PADDING, _END, _UNKNOWN = "<meshlm pad>", "<meshlm eos>", "<meshlm unk>"
 
 
 def as_tokenizer(vocabulary: Vocabulary, *, first_id: int | None, last_id: int | None) -> Tokenizer:
@@ -19,9 +21,9 @@ def as_tokenizer(vocabulary: Vocabulary, *, first_id: int | None, last_id: int |
     if isinstance(vocabulary, TokenizersVocabulary):
         tokenizer = Tokenizer.from_buffer(_model_file(vocabulary))
     elif isinstance(vocabulary, SentencePieceVocabulary):
-        tokenizer = _from_sentencepiece(_model_file(vocabulary))
+        tokenizer = _from_sentencepiece(_model_file(vocabulary), vocabulary.lossless)
     elif isinstance(vocabulary, ByteVocabulary):
-        pieces = [_PADDING, _END, *(f"<0x{byte:02X}>" for byte in range(256))]
+        pieces = [PADDING, _END, *(f"<0x{byte:02X}>" for byte in range(256))]
         tokenizer = Tokenizer(models.BPE(_numbered(pieces), [], byte_fallback=True))
         tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
         tokenizer.add_special_tokens(pieces[:2])
@@ -59,11 +61,10 @@ def _numbered(pieces: list[str]) -> dict[str, int]:
 
 def _from_words(vocabulary: Vocabulary, special_ids: set[int]) -> Tokenizer:
     words = [vocabulary.decode([token]) for token in range(vocabulary.size)]
-    for token, name in enumerate((_PADDING, _END)):
-        while not words[token]:  # These two have no text, and the usual name may be taken by a word.
-            words[token], name = "" if name in words else name, f"<{name}>"
+    words[:2] = words[0] or PADDING, words[1] or _END
     unknown = "<unk>" if vocabulary.unknown_id is None else words[vocabulary.unknown_id]
     tokenizer = Tokenizer(models.WordLevel(_numbered(words), unk_token=unknown))
+    tokenizer.normalizer = normalizers.Replace(Regex("[\x1c-\x1f]"), " ")  # Python splits at these too.
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     # Whole words only, or the id 1 would be found inside 21.
     special = [words[token] for token in sorted(special_ids) if token < len(words)]
@@ -71,11 +72,23 @@ def _from_words(vocabulary: Vocabulary, special_ids: set[int]) -> Tokenizer:
     return tokenizer
 
 
-def _from_sentencepiece(serialized: bytes) -> Tokenizer:
+def _from_sentencepiece(serialized: bytes, lossless: bool) -> Tokenizer:
     from sentencepiece import sentencepiece_model_pb2
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
     trainer, normalizer, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
+    space = " " if lossless else _SPACE_MARK  # A lossless vocabulary tells the mark from a space.
+    roles = {
+        trainer.pad_id: PADDING,
+        trainer.eos_id: _END,
+        trainer.bos_id: "<meshlm bos>",
+        trainer.unk_id: _UNKNOWN,
+    }
+    for token, each in enumerate(proto.pieces):
+        special = each.type in (kinds.CONTROL, kinds.UNKNOWN)
+        each.piece = (
+            roles.get(token, f"<meshlm {token}>") if special else each.piece.replace(_SPACE_MARK, space)
+        )
     pieces = [each.piece for each in proto.pieces]
     plain_bpe = trainer.model_type == trainer.BPE and all(x.type != kinds.USER_DEFINED for x in proto.pieces)
     if trainer.treat_whitespace_as_suffix or not (plain_bpe or trainer.model_type == trainer.UNIGRAM):
@@ -88,17 +101,21 @@ def _from_sentencepiece(serialized: bytes) -> Tokenizer:
     else:
         scored = [(each.piece, each.score) for each in proto.pieces]
         tokenizer = Tokenizer(models.Unigram(scored, trainer.unk_id, trainer.byte_fallback))
+        if trainer.byte_fallback:  # Or it would take the text `<0x41>` for that byte.
+            tokenizer.pre_tokenizer = pre_tokenizers.Split(
+                Regex("<0(?=x[0-9A-F]{2}>)"), "merged_with_previous"
+            )
 
     steps: list[normalizers.Normalizer] = []
-    undo = [decoders.Replace(_SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    undo = [decoders.Replace(space, " "), decoders.ByteFallback(), decoders.Fuse()]
     if normalizer.precompiled_charsmap:
         steps.append(normalizers.Precompiled(normalizer.precompiled_charsmap))
     if normalizer.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
     if normalizer.add_dummy_prefix:
-        steps.append(normalizers.Prepend(_SPACE_MARK))
+        steps.append(normalizers.Prepend(space))
         undo.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE_MARK)])
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", space)])
     tokenizer.decoder = decoders.Sequence(undo)
     tokenizer.add_special_tokens([each.piece for each in proto.pieces if each.type == kinds.CONTROL])
     return tokenizer

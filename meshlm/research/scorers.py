@@ -44,7 +44,7 @@ def train_scorers(run: Run, gin_params: Sequence[str] = ()) -> dict[str, Summary
         bindings = [f"data_dir = {str(folder)!r}", *files, *gin_params]
         settings = Settings(gin_files=[f"gin/scorers/{name}.gin"], gin_params=bindings)
         summaries[name] = train(ModelFolder(folder / name), settings)
-        if summaries[name].preempted:
+        if summaries[name].status:
             return summaries
     with atomic_text_file(folder / ATTRIBUTES_FILE) as file:
         file.write(json.dumps(attributes) + "\n")

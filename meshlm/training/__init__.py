@@ -1,6 +1,7 @@
 """The training step, the loop around it, and checkpoints."""
 
 from meshlm.training.checkpoints import CheckpointStore
+from meshlm.training.divergence import Diverged
 from meshlm.training.events import (
     Callback,
     CancelBatch,
@@ -12,7 +13,7 @@ from meshlm.training.events import (
 from meshlm.training.fine_tuning import LoRA
 from meshlm.training.loop import Loop
 from meshlm.training.optimization import Optimization
-from meshlm.training.progress import Diverged, Progress, Timetable
+from meshlm.training.progress import Progress, Timetable
 from meshlm.training.step import TrainState, TrainStep
 
 __all__ = [

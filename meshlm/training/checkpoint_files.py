@@ -6,7 +6,9 @@ Each part, such as `weights`, is a flat map from names to arrays. `record/metada
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,14 +20,23 @@ from meshlm.data.reading.locations import is_url
 from meshlm.errors import UserError
 from meshlm.formats import CHECKPOINT, NewerFormat
 from meshlm.mesh.hosts import from_every_host
-from meshlm.training.progress import Diverged, Progress
+from meshlm.training.divergence import Diverged
+from meshlm.training.progress import Progress
 from meshlm.training.stored_files import atomic_text_file
 
+COMMIT_FILE = "commit_success.txt"  # Orbax writes it last.
 _RECORD_FILE = "record/metadata"
+_PAUSES = (0.2, 1.0, 3.0)  # Seconds before each further attempt to read.
+# TensorStore's statuses for a checksum that is wrong, and for a file that is short or missing.
+_DAMAGE = re.compile(r"DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|FAILED_PRECONDITION")
 
 
 class DamagedCheckpoint(UserError):
-    """A checkpoint cannot be read, or is not what was written."""
+    """A checkpoint has a wrong checksum, or a file that is short or missing."""
+
+
+class RemovedCheckpoint(UserError):
+    """A checkpoint is no longer there, as when a run that is training has made room for a newer one."""
 
 
 class Rank(NamedTuple):
@@ -43,27 +54,65 @@ class Record:
         vocabulary: the fingerprint of the vocabularies that the weights belong to.
         rank: how it did in validation, if it was validated.
         arrays: the shape and checksum of each array of each part.
+        interim: whether it was saved by the clock, and is kept only until there is a later one.
     """
 
     progress: Progress
     vocabulary: str
     rank: Rank | None
     arrays: dict[str, dict[str, Any]]
+    interim: bool = False
 
     def as_json(self) -> dict[str, Any]:
         return CHECKPOINT.stamped(dataclasses.asdict(self))
 
 
 def read_record(path: epath.Path) -> Record:
+    text, fault = _attempted(path, (path / _RECORD_FILE).read_bytes)
+    _raise(path, fault)
     try:
-        fields = json.loads((path / _RECORD_FILE).read_bytes())
+        fields = json.loads(text)
         CHECKPOINT.check(fields, path)
-        rank = fields["rank"] and Rank(*fields["rank"])
-        return Record(Progress(**fields["progress"]), fields["vocabulary"], rank, fields["arrays"])
+        progress, rank = Progress(**fields["progress"]), fields["rank"] and Rank(*fields["rank"])
+        return Record(progress, fields["vocabulary"], rank, fields["arrays"], fields.get("interim", False))
     except NewerFormat:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {error}") from error
+
+
+def _attempted(path: epath.Path, read: Callable[[], Any]) -> tuple[Any, tuple[str, str] | None]:
+    """What `read` gives, or else the kind of fault and its cause. One that may pass is tried again."""
+    for pause in (*_PAUSES, 0):
+        try:
+            return read(), None
+        except jax.errors.JaxRuntimeError:
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many kinds, bare Exception among them.
+            cause = str(error)[:200] or type(error).__name__
+            if not path.exists() or (is_url(path) and not (path / COMMIT_FILE).exists()):
+                return None, ("removed", cause)
+            if _shows_damage(error):
+                return None, ("damaged", cause)
+        time.sleep(pause)
+    return None, ("unreadable", cause)
+
+
+def _shows_damage(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    found = isinstance(error, FileNotFoundError | KeyError | json.JSONDecodeError | UnicodeDecodeError)
+    return found or bool(_DAMAGE.search(str(error))) or _shows_damage(error.__cause__)
+
+
+def _raise(path: epath.Path, fault: Sequence[str] | None) -> None:
+    match fault:
+        case ("removed", _):
+            raise RemovedCheckpoint(f"Checkpoint {path} has been removed. Choose another.")
+        case ("damaged", cause):
+            raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {cause}")
+        case (_, cause):
+            raise UserError(f"Checkpoint {path} cannot be read ({cause}). Nothing was changed, so try again.")
 
 
 def replace_record(path: epath.Path, record: Record) -> None:
@@ -72,7 +121,12 @@ def replace_record(path: epath.Path, record: Record) -> None:
 
 
 def begin_writing(
-    path: epath.Path, parts: Mapping[str, Any], progress: Progress, vocabulary: str, rank: Rank | None
+    path: epath.Path,
+    parts: Mapping[str, Any],
+    progress: Progress,
+    vocabulary: str,
+    rank: Rank | None,
+    interim: bool = False,
 ) -> Callable[[], None]:
     """Copies the arrays off the devices, and returns a function that waits until they are stored."""
     flat = {part: _flatten(tree) for part, tree in parts.items()}
@@ -84,7 +138,7 @@ def begin_writing(
         for part, named in flat.items()
     }
     items: dict[str, Any] = {part: ocp.args.StandardSave(named) for part, named in flat.items() if named}
-    items["record"] = ocp.args.JsonSave(Record(progress, vocabulary, rank, arrays).as_json())
+    items["record"] = ocp.args.JsonSave(Record(progress, vocabulary, rank, arrays, interim).as_json())
     # On a disk a checkpoint gets its name once it is whole. An object store cannot rename a folder.
     in_place, modes = is_url(path), ocp.options.AtomicityMode
     atomicity = ocp.options.AtomicityOptions(modes.COMMIT_FILE if in_place else modes.ATOMIC_RENAME)
@@ -117,21 +171,16 @@ def read_parts(path: epath.Path, record: Record, parts: Mapping[str, Any]) -> di
         saved = {name: tuple(facts["shape"]) for name, facts in record.arrays.get(part, {}).items()}
         check_shapes({name: x.shape for name, x in named.items()}, saved, f"The {part} in {path}")
     items: dict[str, Any] = {part: ocp.args.StandardRestore(named) for part, named in wanted.items() if named}
-    fault = None
-    try:
-        # Not through a Checkpointer, at whose barrier the other hosts would wait for one that failed.
-        read = ocp.CompositeCheckpointHandler().restore(path, ocp.args.Composite(**items))
-    except jax.errors.JaxRuntimeError:
-        raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds, bare Exception among them.
-        fault = str(error)[:200] or type(error).__name__
-    if fault := next(filter(None, from_every_host(fault)), None):
-        raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {fault}")
+    # Not through a Checkpointer, at whose barrier the other hosts would wait for one that failed.
+    read, fault = _attempted(
+        path, lambda: ocp.CompositeCheckpointHandler().restore(path, ocp.args.Composite(**items))
+    )
+    _raise(path, next(filter(None, from_every_host(fault)), None))
     flat: dict[str, Any] = {part: read[part] if named else {} for part, named in wanted.items()}
     for part, checksums in jax.device_get(_checksums(flat)).items():
         for name, found in checksums.items():
             if found != record.arrays[part][name]["checksum"]:
-                raise DamagedCheckpoint(f"Checkpoint {path} is damaged: {name} is not what was saved.")
+                _raise(path, ("damaged" if path.exists() else "removed", f"{name} is not what was saved."))
     return {
         part: jax.tree.unflatten(jax.tree.structure(tree), [flat[part][name] for name in wanted[part]])
         for part, tree in parts.items()

@@ -18,9 +18,11 @@ from meshlm.errors import UserError
 from meshlm.layers import Weights
 from meshlm.mesh.hosts import is_chief, on_chief
 from meshlm.training.checkpoint_files import (
+    COMMIT_FILE,
     DamagedCheckpoint,
     Rank,
     Record,
+    RemovedCheckpoint,
     begin_writing,
     read_parts,
     read_record,
@@ -29,7 +31,6 @@ from meshlm.training.checkpoint_files import (
 from meshlm.training.progress import Progress
 
 _logger = logging.getLogger(__name__)
-_COMMIT_FILE = "commit_success.txt"  # Orbax writes it last.
 _OURS = re.compile(r"\d+(\.removed|\.orbax-checkpoint-tmp.*)?")
 
 
@@ -40,12 +41,16 @@ class CheckpointStore:
 
     Args:
         vocabulary: the fingerprint of the vocabularies in use. Checkpoints made with others are refused.
+
+    Attributes:
+        sound_step: a step whose weights are known to be sound. The last checkpoint up to it is not pruned.
     """
 
     def __init__(self, folder: epath.PathLike, vocabulary: str = "") -> None:
         self._in_place = is_url(folder)
         self.folder = epath.Path(folder if self._in_place else os.path.abspath(folder))
         self.vocabulary = vocabulary
+        self.sound_step: int | None = None
         self._background = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
@@ -56,17 +61,24 @@ class CheckpointStore:
         return list(self.folder.iterdir()) if self.folder.is_dir() else []
 
     def _is_whole(self, path: epath.Path) -> bool:
-        return path.name.isdecimal() and (not self._in_place or (path / _COMMIT_FILE).exists())
+        return path.name.isdecimal() and (not self._in_place or (path / COMMIT_FILE).exists())
 
     def best_step(self) -> int | None:
-        """The best of the checkpoints that were validated in the same way as the last one."""
-        ranks = {}
-        for step in self.steps():
-            with contextlib.suppress(DamagedCheckpoint):
-                if rank := self.record(step).rank:
-                    ranks[step] = rank
+        """The best of the checkpoints that were validated in the same way as the last one.
+
+        Of two that tie it is the later, which has trained for longer.
+        """
+        ranks = {step: record.rank for step, record in self.records().items() if record.rank}
         rivals = [step for step, rank in ranks.items() if rank.criterion == ranks[max(ranks)].criterion]
-        return min(rivals, key=lambda step: ranks[step].value, default=None)
+        return min(reversed(rivals), key=lambda step: ranks[step].value, default=None)
+
+    def records(self) -> dict[int, Record]:
+        """Those that are whole, in order."""
+        found = {}
+        for step in self.steps():
+            with contextlib.suppress(DamagedCheckpoint, RemovedCheckpoint):
+                found[step] = self.record(step)
+        return found
 
     def record(self, step: int) -> Record:
         return read_record(self.folder / str(step))
@@ -78,10 +90,12 @@ class CheckpointStore:
         *,
         rank: Rank | None = None,
         keep: int | None = None,
+        interim: bool = False,
     ) -> None:
         """Writes in the background, and only then removes all but the `keep` latest and the best."""
         self.wait()
-        until_stored = begin_writing(self.folder / str(progress.step), parts, progress, self.vocabulary, rank)
+        path = self.folder / str(progress.step)
+        until_stored = begin_writing(path, parts, progress, self.vocabulary, rank, interim)
 
         def finish() -> None:
             # Not Orbax's post_finalization_callback, which runs before the checkpoint gets its final name.
@@ -116,13 +130,21 @@ class CheckpointStore:
 
     def restore_latest(self, parts: Mapping[str, Any]) -> tuple[dict[str, Any], Record] | None:
         """The newest checkpoint that is whole, or None if there is no checkpoint."""
-        return self._read_latest(lambda step: self.restore(step, parts))
+        return self._read_latest(lambda step: self.restore_state(step, parts))
+
+    def restore_state(self, step: int, parts: Mapping[str, Any]) -> tuple[dict[str, Any], Record]:
+        """`restore`, where the run may since have begun or stopped keeping an average. A new one is None."""
+        has_average = parts.get("average") is not None and self.record(step).arrays.get("average")
+        trees, record = self.restore(step, {k: x for k, x in parts.items() if k != "average" or has_average})
+        return dict.fromkeys(parts) | trees, record
 
     def _read_latest(self, read: Callable[[int], Any]) -> Any:
         steps = on_chief(self.steps)
         for step in reversed(steps):
             try:
                 return read(step)
+            except RemovedCheckpoint:
+                return self._read_latest(read)
             except DamagedCheckpoint as error:
                 _logger.warning("%s%s", error, " Trying the one before." if step != steps[0] else "")
         if steps:
@@ -156,32 +178,52 @@ class CheckpointStore:
         if not steps:
             raise UserError(f"There is no checkpoint in {self.folder} yet. Run `meshlm train` first.")
         if average := re.fullmatch(r"average:([1-9]\d*)", str(which)):
-            count = int(average[1])
-            if count > len(steps):
-                raise UserError(
-                    f"Only the checkpoints {steps} are kept. Average fewer, or raise keep_checkpoints."
-                )
-            total = functools.reduce(optax.tree.add, map(read, steps[-count:]))
-            return optax.tree.scale(1 / count, total), "average-" + "-".join(map(str, steps[-count:]))
-        step = on_chief(self.best_step) if which == "best" else int(which) if str(which).isdecimal() else -1
-        if step is None:
+            return self._average(int(average[1]), read)
+        if which != "best":
+            return read(step := self.step_named(which)), step
+        if (best := on_chief(self.best_step)) is None:
             raise UserError(
                 "No checkpoint was ranked in a validation, so none is the best. Use 'latest' or a step."
             )
-        if step not in steps:
-            raise UserError(
+        try:
+            return read(best), best
+        except RemovedCheckpoint:
+            return self.weights(which, like, moving_average=moving_average)
+
+    def step_named(self, which: int | str) -> int:
+        steps = on_chief(self.steps)
+        if not str(which).isdecimal() or int(which) not in steps:
+            kind = RemovedCheckpoint if str(which).isdecimal() else UserError
+            raise kind(
                 f"There is no checkpoint {which!r}. Choose latest, best, average:N, or one of {steps}."
             )
-        return read(step), step
+        return int(which)
 
-    def resume_from(self, step: int) -> None:
-        """Makes way for later steps: sets damaged checkpoints aside, and drops half-made ones."""
-        on_chief(lambda: self._clear_after(step))
+    def _average(self, count: int, read: Callable[[int], Weights]) -> tuple[Weights, str]:
+        steps = on_chief(self._regular_steps)
+        if count > len(steps):
+            raise UserError(
+                f"Only the checkpoints {steps} are kept. Average fewer, or raise keep_checkpoints."
+            )
+        try:
+            total = functools.reduce(optax.tree.add, map(read, steps[-count:]))
+        except RemovedCheckpoint:
+            return self._average(count, read)
+        return optax.tree.scale(1 / count, total), "average-" + "-".join(map(str, steps[-count:]))
 
-    def _clear_after(self, step: int) -> None:
+    def _regular_steps(self) -> list[int]:
+        interim = [step for step, record in self.records().items() if record.interim]
+        return [step for step in self.steps() if step not in interim]
+
+    def resume_from(self, step: int, reason: str = "damaged") -> None:
+        """Makes way for later steps: renames their checkpoints `<step>.<reason>`, and drops partial ones."""
+        self.sound_step = step
+        on_chief(lambda: self._clear_after(step, reason))
+
+    def _clear_after(self, step: int, reason: str) -> None:
         for later in self.steps():
             if later > step:
-                path, aside = self.folder / str(later), self.folder / f"{later}.damaged"
+                path, aside = self.folder / str(later), self.folder / f"{later}.{reason}"
                 aside.rmtree(missing_ok=True)
                 if self._in_place:
                     _copy_folder(path, aside)
@@ -193,15 +235,19 @@ class CheckpointStore:
                 path.rmtree()
 
     def prune(self, keep: int | None) -> None:
-        if keep and is_chief():
-            for step in set(self.steps()[:-keep]) - {self.best_step()}:
-                self._remove(step)
+        if not is_chief():
+            return
+        steps = self.steps()
+        sound = [step for step in steps if self.sound_step is not None and step <= self.sound_step]
+        kept = {*self._regular_steps()[-(keep or 0) :], *steps[-1:], *sound[-1:], self.best_step()}
+        for step in set(steps) - kept:
+            self._remove(step)
 
     def _remove(self, step: int) -> None:
         """It stops being a checkpoint first, so that a kill never leaves half of one."""
         path = self.folder / str(step)
         if self._in_place:
-            (path / _COMMIT_FILE).unlink()
+            (path / COMMIT_FILE).unlink()
         else:
             path = path.rename(self.folder / f"{step}.removed")
         path.rmtree()

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from etils import epath
 
 from meshlm.data import Vocabularies
 from meshlm.data.reading.locations import as_path
@@ -17,6 +16,7 @@ from meshlm.evaluation import Results
 from meshlm.formats import MODEL_FOLDER, NewerFormat
 from meshlm.mesh.hosts import from_every_host, on_chief
 from meshlm.training.checkpoints import CheckpointStore
+from meshlm.training.saved_results import SavedResults
 from meshlm.training.stored_files import atomic_text_file, only_writer
 
 
@@ -26,6 +26,7 @@ class ModelFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = as_path(path).expanduser()
         self.config_file = self.path / "config.gin"
+        self.results = SavedResults(self.path / "evaluations")
         self._facts_file = self.path / "meshlm.json"
 
     def exists(self) -> bool:
@@ -35,7 +36,11 @@ class ModelFolder:
         return bool(CheckpointStore(self.path / "checkpoints").steps())
 
     def facts(self) -> dict[str, Any]:
-        """The format version, the fingerprint of the training data, and any `finished_step`."""
+        """What `meshlm.json` says.
+
+        That is `format_version` and the fingerprint `training_data`. It may also have `finished_step` or
+        `diverged`, `opens_at`, and a `history` of the changes with which the run was resumed.
+        """
         if not self.exists():
             raise UserError(
                 f"{self.path} is not a meshlm model folder: it has no meshlm.json. "
@@ -71,6 +76,14 @@ class ModelFolder:
     def checkpoints(self, vocabularies: Vocabularies) -> CheckpointStore:
         return CheckpointStore(self.path / "checkpoints", vocabularies.fingerprint)
 
+    def usual_checkpoint(self) -> int | str:
+        """The best if the run asked for that, the last sound one if it diverged, and else the latest."""
+        facts, store = self.facts(), CheckpointStore(self.path / "checkpoints")
+        if facts.get("opens_at") == "best" and on_chief(store.best_step) is not None:
+            return "best"
+        sound = facts.get("diverged", {}).get("sound_step")
+        return "latest" if sound is None else sound
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Makes this run the folder's only writer."""
@@ -95,12 +108,18 @@ class ModelFolder:
             )
 
     def write(
-        self, *, config: str, operative_config: str, vocabularies: Vocabularies, data: str | None = None
+        self,
+        *,
+        config: str,
+        operative_config: str,
+        vocabularies: Vocabularies,
+        data: str | None = None,
+        **more: Any,
     ) -> None:
         if not self.has_checkpoints():
             self._facts_file.unlink(missing_ok=True)
             vocabularies.save(self.path / "vocabulary")
-        facts = json.dumps(MODEL_FOLDER.stamped({"training_data": data})) + "\n"
+        facts = json.dumps(MODEL_FOLDER.stamped({"training_data": data, **more})) + "\n"
         files = {
             self.config_file: config,
             self.path / "operative_config.gin": operative_config,
@@ -113,21 +132,10 @@ class ModelFolder:
     def finish(self, step: int, results: Results | None) -> None:
         """Saves the last validation and records that training came to its end, until the next `write`."""
         if results is not None:
-            self.write_results("validation", step, results)
-        facts = self.facts() | {"finished_step": step}
+            self.results.write(f"validation-{step}", results)
+        self.add_facts(finished_step=step)
+
+    def add_facts(self, **more: Any) -> None:
+        facts = self.facts() | more
         with atomic_text_file(self._facts_file) as file:
             file.write(json.dumps(facts) + "\n")
-
-    def write_results(self, split: str, checkpoint: int | str, results: Results) -> epath.Path:
-        """Saves an evaluation's metrics as `.json`, and its examples as `.jsonl`, whose path is returned."""
-        path = self.path / "evaluations" / f"{split}-{checkpoint}.jsonl"
-        path.parent.mkdir(exist_ok=True)
-        if results.data is not None:
-            path.with_suffix(".fingerprint").write_text(results.data + "\n")
-        with atomic_text_file(path) as file:
-            file.writelines(
-                json.dumps(example, ensure_ascii=False) + "\n" for example in results.per_example()
-            )
-        with atomic_text_file(path.with_suffix(".json")) as file:
-            file.write(json.dumps(results.metrics) + "\n")
-        return path

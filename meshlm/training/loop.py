@@ -19,6 +19,7 @@ from meshlm.features import Features
 from meshlm.layers import Weights
 from meshlm.mesh.chips import peak_flops
 from meshlm.mesh.hosts import is_chief
+from meshlm.training.divergence import Divergence
 from meshlm.training.events import (
     Callback,
     Cancel,
@@ -49,6 +50,8 @@ class Loop:
         epoch_index, epoch_count: the count is None in a run by steps.
         batch_index, batch_count: within this epoch's training, or within this validation.
         validating: whether the current batch is a validation batch.
+        active: the callbacks of this fit.
+        divergence: whether the loss has blown up.
         cleanup: an `ExitStack` that is closed when `fit` ends, also on an error.
     """
 
@@ -98,9 +101,11 @@ class Loop:
     def fit(self, callbacks: Sequence[Callback] = ()) -> TrainState:
         """Trains to the end. These callbacks come before the loop's own, for this call only."""
         every = [*callbacks, *self.callbacks]
-        self._active = [callback for callback in every if is_chief() or not callback.chief_only]
+        self.active = [callback for callback in every if is_chief() or not callback.chief_only]
         self._split = any(callback.needs_gradients for callback in every)
-        self._averages, self._compiled = Averages(self.progress), False
+        factor = self.step.optimization.divergence_factor
+        self.divergence = Divergence(self.progress.callbacks, self.step.model.embedding.size, factor)
+        self._averages, self._compiled = Averages(self.progress, self.divergence), False
         try:
             with contextlib.ExitStack() as self.cleanup:
                 self._phase("fit", CancelFit, self._fit)
@@ -109,6 +114,7 @@ class Loop:
                 f"A callback raised {type(stray).__name__} when there was none to cancel."
             ) from stray
         self.settle()
+        self.divergence.check()
         return self.state
 
     def settle(self) -> None:
@@ -258,7 +264,7 @@ class Loop:
 
     def _fire(self, event: str) -> None:
         cancels = []
-        for callback in self._active:
+        for callback in self.active:
             try:
                 getattr(callback, event)(self)
             except Cancel as cancel:

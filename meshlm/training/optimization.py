@@ -29,6 +29,8 @@ class Optimization:
         frozen: shell patterns for weights that are not trained, such as "embedding" or "decoder/[01]".
         unfrozen: exceptions to those, and to LoRA.
         average_decay: keeps an exponential average of the weights, which is then what is evaluated and used.
+        divergence_factor: the run has diverged if its loss stays above this many times the first step's, or
+            a uniform guess's if that is more, for 50 steps or to the end. None turns that off.
         log_norms: log the norms of each layer's weights, gradients and output.
         differentiate: replaces the differentiable step. It is called, while tracing, with the standard one
             (a function from weights and features to gradients and an outcome), the weights that are trained,
@@ -45,6 +47,7 @@ class Optimization:
     frozen: Sequence[str] = ()
     unfrozen: Sequence[str] = ()
     average_decay: float | None = None
+    divergence_factor: float | None = 4.0
     log_norms: bool = False
     differentiate: Callable[[Differentiate, Weights, Features], tuple[Weights, Outcome]] | None = None
 
@@ -53,6 +56,7 @@ class Optimization:
         if isinstance(self.frozen, str) or isinstance(self.unfrozen, str):
             raise UserError("Optimization.frozen and unfrozen are lists of patterns, such as ['embedding'].")
         require_fraction(average_decay=self.average_decay or 0)
+        require_at_least(1, divergence_factor=self.divergence_factor)
         require_positive(
             clip_norm=self.clip_norm,
             num_microbatches=self.num_microbatches,

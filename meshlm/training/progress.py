@@ -13,17 +13,8 @@ import numpy as np
 from meshlm.errors import UserError, require_at_least, require_positive
 from meshlm.evaluation.metrics import perplexity
 from meshlm.objectives import Outcome
+from meshlm.training.divergence import Diverged, Divergence
 from meshlm.training.step import Update
-
-
-class Diverged(UserError):
-    """The loss, the gradients or the weights are no longer finite."""
-
-    def __init__(self, what: str, step: int) -> None:
-        super().__init__(
-            f"Training stopped: {what} at step {step}. Nothing from then on was saved, and earlier "
-            "checkpoints are intact. Try a lower learning_rate, a longer warm-up, or clip_norm."
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,8 +73,8 @@ class Averages:
     is at most two steps behind.
     """
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, divergence: Divergence) -> None:
+        self._progress, self._divergence = progress, divergence
         self._pending: collections.deque[tuple[int, Outcome, Update]] = collections.deque()
         self._learning_rate: float | None = None
         self.seconds_at_peak: float | None = None  # Of one step, if the chip's peak speed is known.
@@ -137,6 +128,7 @@ class Averages:
             raise Diverged("the loss is not finite", step)
         if not math.isfinite(update.gradient_norm):
             raise Diverged("the gradients are not finite", step)
+        self._divergence.observe(step, outcome)
         values = {
             group: {name: (mean.total, mean.weight) for name, mean in means.items()}
             for group, means in (("losses", outcome.losses), ("metrics", outcome.metrics))

@@ -72,7 +72,7 @@ def test_predict_writes_a_line_for_each_line(meshlm, model):
     result = meshlm("predict", model, "--input_file=in.txt", "--output_file=out.txt")
     outputs = Path("out.txt").read_text().split("\n")
     assert outputs[0] == "runs" and outputs[1] in LINES and len(outputs) == 4
-    assert "1 of the tokens are unknown" in result.err
+    assert "4 of 19 characters of the texts are not in the vocabulary" in result.err
     meshlm("predict", model, "--input_file=in.txt", "--output_file=out.jsonl")
     records = json_lines("out.jsonl")
     assert [x["input"] for x in records] == ["the red fox", "", "the blue hen"]
@@ -118,7 +118,7 @@ def test_a_line_end_in_an_output_is_escaped(meshlm, model, monkeypatch):
 
 def test_config_shows_where_each_value_came_from(meshlm, model):
     rows = {row["key"]: row for row in meshlm("config", model, "--json", temperature=0.5).json()}
-    assert (rows["temperature"]["value"], rows["temperature"]["origin"]) == ("0.5", "--gin_param #1")
+    assert (rows["temperature"]["value"], rows["temperature"]["origin"]) == ("0.5", "--gin.temperature")
     assert rows["seed"]["origin"].endswith("run.gin:4)")
     assert rows["SelfAttention.num_heads"]["resolved"] == "8"
     assert rows["RMSNorm.epsilon"]["origin"] == "default"
@@ -193,7 +193,9 @@ def test_the_devices_the_memory_and_what_the_data_loses_are_shown_before_trainin
     for split in ("train", "validation"):
         assert f"{split}: skipped 1 blank lines" in result.err
         assert f"{split}: 1 inputs are truncated, losing 1 tokens" in result.err
-        assert re.search(f"{split}: 1 of 4 tokens of the targets are not in the vocabulary.*'{{'", result.err)
+        assert re.search(
+            f"{split}: 1 of 2 characters of the targets are not in the vocabulary.*'{{'", result.err
+        )
 
 
 @pytest.mark.parametrize("change", ["edited", "deleted", "data"])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from meshlm.cli import flags, line_files
-from meshlm.decoding import Decoding, Output, Score
+from meshlm.decoding import Decoding, Output, ScoredTokens
 
 CLEAN = 'a "café", please\n\nb\n'
 
@@ -20,7 +20,10 @@ def model(monkeypatch, tmp_path):
         decoding=Decoding(),
         paired=True,
         stream=lambda texts, *_, **__: ([Output(text.upper(), -1.0, False)] for text in texts),
-        stream_scores=lambda texts, targets, **_: map(Score, map(len, texts), map(len, targets)),
+        score_tokens=lambda texts, targets, **_: (
+            ScoredTokens(list(target), [len(text)], False, False)
+            for text, target in zip(texts, targets, strict=True)
+        ),
     )
     monkeypatch.setattr(flags, "predictor", lambda arguments: model)
     monkeypatch.chdir(tmp_path)

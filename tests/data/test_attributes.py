@@ -64,8 +64,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         (CLEAN * 3 + "fine\tpostive\n", "line 13: no other line has the attribute 'postive'"),
         ('"fine"\t"positive"\n' + CLEAN, "line 1: .* is in quotes"),
         ("Reviews\t\n" + CLEAN, "line 1: .* looks like a title"),
-        ("review\tverdict\n" + CLEAN * 3, "line 1: no other line .* if it is a header"),
-        ("text\tlabel\n" + CLEAN, "line 1: .* looks like a header"),
+        ("review\tverdict\n" + CLEAN * 3, "line 1: .* looks like a header"),
         ("\ngood\tpositive\nfine\tpositive\n", "line 2, and every example after it, has the attribute"),
         ("".join(f"positive\tsentence {n}\n" for n in range(2000)), "line 1001: .* Put the text first"),
     ],
@@ -91,7 +90,7 @@ def test_an_attribute_in_another_letter_case_than_in_training_is_named(tmp_path)
 
 def test_a_header_in_every_file_does_not_become_an_attribute(write, tmp_path):
     for name in "abc":
-        write(f"{name}.tsv", "review\tverdict\n" + CLEAN)
+        write(f"{name}.tsv", "the review\tverdict\n" + CLEAN)
     problem = dataclasses.replace(problem_of(tmp_path, CLEAN), train_file=f"{tmp_path}/?.tsv")
     with pytest.raises(UserError, match=r"a.tsv, line 1: only first lines have the attribute 'verdict'"):
         problem.build_vocabularies()

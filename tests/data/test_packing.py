@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from meshlm.data import Ids, JsonLinesFiles, TsvFiles, pack, rows
-from meshlm.data.vocabularies.vocabulary import ByteVocabulary, encode_example
 from meshlm.errors import UserError
 from tests.data.unpacking import ids, joined, unpack
 
@@ -73,10 +72,6 @@ def test_truncation_keeps_eos_and_is_reported(dataset):
     assert (features["inputs"].truncated_examples, features["inputs"].truncated_tokens) == (1, 1)
     assert (features["targets"].truncated_examples, features["targets"].truncated_tokens) == (1, 2)
     assert "1 targets are truncated, losing 2 tokens" in data.warnings()[1]
-    vocabulary = Ids(10).build([])
-    assert encode_example(vocabulary, "5 6 7 8", 4) == ([5, 6, 7, 1], True)
-    assert encode_example(vocabulary, "5 6 7", 4) == ([5, 6, 7, 1], False)
-    assert encode_example(ByteVocabulary(), "", 1) == ([1], False)
 
 
 def test_a_long_document_is_split_and_only_its_end_has_eos(dataset):

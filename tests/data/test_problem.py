@@ -119,6 +119,10 @@ def test_report(dataset):
         "unknown_tokens": 1,
         "literal_unknown_tokens": 1,
         "commonest_unknown": {"b": 1},
+        "characters": 9,
+        "unknown_characters": 1,
+        "altered_examples": 0,
+        "alteration": [],
     }
     assert (report["examples"], report["skipped_blank_lines"], report["rows"]) == (3, 1, 3)
     assert report["fill"] == {"inputs": 8 / 12, "targets": 8 / 12}

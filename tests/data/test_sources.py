@@ -66,16 +66,14 @@ def test_random_lines_come_back(write):
     [
         (TsvFiles(), "a\tb\n" * 6 + "a,b\n", "line 7: no tab.*CSV"),
         (TsvFiles(), "a\tb\t\t\na\tb\tc\n", "line 2: 3 columns"),
-        (TsvFiles(), "Input\tTarget\na\tb\n", "line 1: .*TsvFiles.header=True"),
-        (TsvFiles(header=True), "My\tdata\ninput\ttarget\n", "line 2: .*Make it the first row"),
-        (TsvFiles(header=True), "target\tinput\na\tb\n", "line 1: .*has the target first"),
+        (TsvFiles(), "input\tsource\ttarget\n", "line 1: several of"),
         (TextFiles(), b"fine\n" * 5000 + b"caf\xe9\n", "line 5001: byte 0xe9 is not UTF-8"),
         (TextFiles(), "a\n".encode("utf-16"), "line 1: byte 0xff is not UTF-8"),
         (TextFiles(), "a\n".encode("utf-16-le"), "line 1: a NUL byte is not UTF-8.*UTF-16"),
         (TextFiles(), "a\n".encode("utf-16-be"), "line 1: a NUL byte is not UTF-8.*UTF-16"),
         (TextFiles(), b"fine\n" + "a\n".encode("utf-16-le"), "line 2: a NUL byte"),
         (TsvFiles(), b"PK\x03\x04\x14\x00\x06\x00", "line 1: .*not UTF-8.*workbook"),
-        (TextFiles(), gzip.compress(b"a\n", mtime=0), "line 1: .*gzip file's name"),
+        (TextFiles(), gzip.compress(b"a\n", mtime=0), "line 1: .*compressed file's name"),
         (JsonLinesFiles(), '\n{"inputs": "a",\n', "line 2: not JSON"),
         (JsonLinesFiles(), "[1]\n", "line 1: .*not a JSON object"),
         (JsonLinesFiles(), '{"input": "a"}\n', "line 1: no field 'inputs'.*Did you mean 'input'"),
@@ -95,7 +93,7 @@ def test_malformed_files_are_named_with_their_line(write, source, content, messa
     "content", [b"plain text", gzip.compress(b"text\n" * 100)[:-9]], ids=["plain", "cut"]
 )
 def test_a_damaged_gzip_file_is_named(write, content):
-    with pytest.raises(UserError, match=r"file\.gz is not a whole gzip file"):
+    with pytest.raises(UserError, match=r"file\.gz is not a whole .gz file"):
         list(read_lines(write("file.gz", content)))
 
 

@@ -59,12 +59,11 @@ def test_references_are_further_columns_of_a_csv_file(write):
         ("a.csv", None, 'a\tx\n"Hi," I said\ty\n', r"line 2: not CSV.*\.tsv"),
         ("a.csv", None, "a, b;x\nc, d;y\n", "at commas or at semicolons"),
         ("a.csv", None, "My data;\na;x\n", "line 1: .* looks like a title"),
-        ("a.csv", None, "Text,Label\na,x\n", "line 1: .* looks like a header"),
+        ("a.tsv", None, "Before\tAfter\n" + SENTENCES, "line 1: .* looks like a header"),
         ("a.tsv", None, "a,x\nb,y\n", r"line 1: no tab.*\.csv"),
         ("a.tsv", None, '"a\nb"\tx\n', "line 1: no tab.*line breaks"),
         ("a.tsv", None, "\nMy data\t\t\na\tx\n", "line 2: .* looks like a title"),
-        ("a.tsv", True, "My data\t\nleft\tright\na\tx\n", "line 1: .* looks like a title"),
-        ("a.tsv", True, "Export\t2024\ntext\tlabel\na\tx\n", "line 2: .* Make it the first row"),
+        ("a.tsv", True, "id\tleft\tright\n1\ta\tx\n", "line 1: it is unclear which"),
         ("a.tsv", True, "left\tright\na\tx\nleft\tright\n", "line 3: the header comes again"),
     ],
 )
@@ -84,7 +83,6 @@ def test_common_column_names_are_no_example(write, names):
 @pytest.mark.parametrize(
     ("source", "text", "warning"),
     [
-        (TsvFiles(), "Before\tAfter\n" + SENTENCES, "line 1: .* 'Before' may name a column"),
         (TsvFiles(), SENTENCES + "Checked in May\t\n", "line 4: .* empty input or target"),
         (LabelledTsvFiles(), 'a\tx\n"b, c"\ty\n', "line 2: quotes are kept as text"),
         (TsvFiles(header=False), "Before\tAfter\n" + SENTENCES, None),

@@ -177,9 +177,9 @@ def test_lines_that_take_the_rows_of_finished_ones_give_the_same_outputs(kind, o
     assert len({len(ids(each)) for each in expected}) > 1
     advance, live = batching._advance, []
 
-    def counting(model, search, state, live_rows):
+    def counting(model, search, state, *rest):
         live.append(int((~state.search.done).sum()))
-        return advance(model, search, state, live_rows)
+        return advance(model, search, state, *rest)
 
     monkeypatch.setattr(batching, "_advance", counting)
     made = predictor(kind, "batch:2,model:2,length:2")
@@ -225,13 +225,6 @@ def test_a_long_input_is_cut_as_in_training_and_counted(caplog):
 @pytest.mark.parametrize("kind", ["causal", "no_start_token"])
 def test_a_long_text_is_scored_whole(kind):
     assert predictor(kind, length=8).score(["4 5"], [" ".join(["3"] * 20)])[0].tokens == 21
-
-
-def test_decoding_stops_at_the_last_learned_position():
-    made = predictor("causal", length=64)
-    found = [best[0] for best in made.stream([" ".join(["3"] * 61)] * 8, temperature=50.0)]
-    assert max(len(new_ids(each)) for each in found) == 3
-    assert np.isfinite([each.log_probability for each in found]).all()
 
 
 @pytest.mark.parametrize(

@@ -29,10 +29,10 @@ def test_a_model_from_the_native_kernels_predicts_the_same_without_a_compiler(co
     assert trained.returncode == 0, trained.stderr
     assert "The kernels are native." in trained.stderr
 
-    predict = ["predict", "--model_dir=m", "--text=the gulls f"]
+    predict = ["predict", "--model_dir=m", "--text=the gulls"]
     native, fallback = command(*predict), command(*predict, CXX="no-such-compiler")
     [first], [second] = (json.loads(each.stdout) for each in (native, fallback))
-    assert first["output"] == second["output"] == "ollow every boat home"
+    assert first["output"] == second["output"] == " follow every boat home"
     assert first["log_probability"] == pytest.approx(second["log_probability"], abs=1e-4)
     [remark] = [line for line in fallback.stderr.splitlines() if "kernels" in line]
     assert remark.startswith("Warning: Using XLA's slower CPU kernels")

@@ -242,3 +242,16 @@ def test_when_a_process_dies_the_other_exits(folder):
         processes[1].send_signal(signal.SIGSTOP)  # Unlike a kill, this closes no connection.
         processes[0].communicate(timeout=60)
         assert processes[0].returncode not in (0, 1)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_a_process_is_killed_the_other_says_so_in_one_line(folder, victim):
+    command = [*LANGUAGE_MODEL, f"--model_dir=killed-{victim}", "--peer_timeout=10"]
+    macros = MACROS | {"mesh_shape": "batch:4", "train_steps": 10**6}
+    with started(folder, 2, command, **macros) as processes:
+        wait_for_a_step(folder / f"killed-{victim}", processes)
+        processes[victim].kill()
+        errors = processes[1 - victim].communicate(timeout=60)[1]
+    assert processes[1 - victim].returncode != 0
+    assert "Another process of this run has ended" in errors.splitlines()[-1], errors
+    assert "Traceback" not in errors and "stack trace" not in errors, errors

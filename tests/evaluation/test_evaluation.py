@@ -53,7 +53,7 @@ def test_metrics_use_the_raw_references_and_capped_outputs_are_counted(tmp_path,
     model = tiny.language_model(vocabularies.targets.size, num_layers=1)
     predictor = Predictor(model, tiny.one_device(), vocabularies, problem, Decoding())
     outputs = [Output("b <unk>", 0.0, True), Output("b c b", 0.0, True), Output("b c", 0.0, False)]
-    monkeypatch.setattr(predictor, "stream", lambda texts: [[each] for each in outputs])
+    monkeypatch.setattr(predictor, "stream", lambda texts, **_: [[each] for each in outputs])
     evaluation = TextEvaluation(predictor, list(problem.examples("validation")), [ExactMatch()])
     results = evaluation(tiny.random_weights(model))
     assert results.columns["references"] == [("b ő",), ("b c b c b",), ("b c",)]

@@ -29,6 +29,10 @@ TEXTS = [
     "x <extra_id_0> y<extra_id_1>.",
 ]
 NEW_TOKENS = 8
+SCORING = {
+    False: ["mesh_shape = 'batch:1'", "Problem.rows = 'stream'"],
+    True: ["mesh_shape = 'batch:1'", "Problem.source = @TsvFiles()"],
+}
 
 
 def log_softmax(logits):
@@ -119,3 +123,33 @@ def test_a_folder_without_tokenizer_json(from_hub, tmp_path, name, files):
     exported = as_tokenizer(older, first_id=None, last_id=None)
     for text in [*TEXTS, "a<|endoftext|>b"]:
         assert older.encode(text) == newer.encode(text) == exported.encode(text).ids
+
+
+@pytest.mark.parametrize("name", [T5_MODELS[0], *list(MESHES)[2:]])
+def test_each_tokens_score_is_that_of_transformers_on_the_joined_text(transformers, offered, from_hub, name):
+    text, folder = "Thank you very much, dear neighbour.", from_hub(name)
+    model, tokenizer = peers.load(transformers, folder), transformers.AutoTokenizer.from_pretrained(folder)
+    run = Run(
+        Settings(
+            gin_params=[f"init_checkpoint = '{offered(name)}'", *SCORING[model.config.is_encoder_decoder]]
+        )
+    )
+    with run.config.active():
+        predictor = run.predictor(run.origin.weights(run.layout))
+    pairs = [(text[:cut], text[cut:]) for cut in (14, 15, 20, 29)]  # A word, a space, a comma, half a word.
+    paired = model.config.is_encoder_decoder
+    for (prompt, target), found in zip(
+        pairs, predictor.score_tokens(*zip(*pairs, strict=True), eos=paired), strict=True
+    ):
+        inputs, ids = (
+            (tokenizer(prompt).input_ids, tokenizer(target).input_ids)
+            if paired
+            else (None, tokenizer(text).input_ids)
+        )
+        logits = log_softmax(peers.their_logits(model, inputs, ids))[-len(found.ids) :]
+        assert found.ids == ids[-len(found.ids) :]
+        assert paired or (
+            tokenizer.decode(found.ids).endswith(target)
+            and len(tokenizer.decode(found.ids[1:])) < len(target)
+        )
+        np.testing.assert_allclose(found.log_probabilities, logits[range(len(logits)), found.ids], atol=1e-3)

@@ -40,7 +40,8 @@ def observe(meshlm, folder):
     texts = [f"--text={text}" for text in TEXTS] + ["--target_attribute=bad"] * (folder == "transfer")
     found = {"predictions": meshlm("predict", f"--model_dir={folder}", *texts)}
     if folder in RUNS:
-        summary = meshlm("train", f"--model_dir={folder}", "--gin.data_dir=data", "--gin.train_steps=4")
+        longer = ["--gin.train_steps=4", "--allow_config_change"]
+        summary = meshlm("train", f"--model_dir={folder}", "--gin.data_dir=data", *longer)
         lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         found |= {"start_step": summary["start_step"], "losses": [line["loss"] for line in lines]}
     return found

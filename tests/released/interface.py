@@ -131,7 +131,8 @@ def breaks(released, now):
 
 if __name__ == "__main__":
     now = describe()
-    if broken := breaks(json.loads(RECORD.read_text()) if RECORD.exists() else {}, now):
-        sys.exit("\n".join(["These would break users' programs:", *broken]))
+    if "--break" not in sys.argv and (broken := breaks(json.loads(RECORD.read_text()), now)):
+        advice = "If users gain by them, put their upgrade steps in CHANGELOG.md, and pass --break."
+        sys.exit("\n".join(["These would break users' programs:", *broken, advice]))
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in now.items())
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")

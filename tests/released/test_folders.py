@@ -46,10 +46,9 @@ def test_learned_vocabularies_are_found_in_the_cache(meshlm, stored, monkeypatch
     for owner, name in ((Words, "build"), (SentencePieceVocabulary, "train")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("the stored vocabulary was not used"))
     for folder in RUNS:
-        assert (
-            meshlm("data", f"--gin_file={folder}/operative_config.gin", "--json").json()["train"]["examples"]
-            > 30
-        )
+        version = json.loads(Path(folder, "meshlm.json").read_text())["format_version"]
+        flags = [f"--gin_file={folder}/operative_config.gin", f"--gin.Problem.format_version={version}"]
+        assert meshlm("data", *flags, "--json").json()["train"]["examples"] > 30
 
 
 def test_a_sweep_is_compared(meshlm, stored):
@@ -71,7 +70,7 @@ def test_a_newer_version_is_refused_by_name_and_left_as_it_is(meshlm, stored, na
     words = (
         ["compare", "sweep"]
         if name == "sweep"
-        else ["train", "--model_dir=translation", "--gin.train_steps=4"]
+        else ["train", "--model_dir=translation", "--gin.train_steps=4", "--allow_config_change"]
     )
     finished = meshlm(*words)
     assert finished.status == 1

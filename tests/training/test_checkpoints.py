@@ -1,13 +1,15 @@
+import errno
 import shutil
 from pathlib import Path
 
 import jax
+import orbax.checkpoint as ocp
 import pytest
 
 from meshlm import layers
 from meshlm.errors import UserError
 from meshlm.mesh import make_layout
-from meshlm.training import CheckpointStore, Progress
+from meshlm.training import CheckpointStore, Progress, checkpoint_files
 from meshlm.training.checkpoint_files import Rank
 from tests import tiny
 
@@ -123,3 +125,21 @@ def test_old_checkpoints_go_only_once_the_new_one_is_whole(store, monkeypatch):
     store.wait()
     assert (whole_at_removal, store.steps()) == ([[1, 2, 10, 11]], [1, 11])
     tiny.assert_trees_close(store.weights(11, like())[0], tiny.random_weights(MODEL), tolerance=0)
+
+
+@pytest.mark.parametrize("failures", [2, 99])
+def test_an_error_of_the_disk_is_not_damage(store, monkeypatch, failures):
+    restore, errors = ocp.CompositeCheckpointHandler.restore, [OSError(errno.EIO, "I/O error")] * failures
+
+    def flaky(*arguments):
+        if errors:
+            raise errors.pop()
+        return restore(*arguments)
+
+    monkeypatch.setattr(ocp.CompositeCheckpointHandler, "restore", flaky)
+    monkeypatch.setattr(checkpoint_files, "_PAUSES", (0, 0, 0))
+    if failures == 2:
+        assert store.weights("latest", like())[1] == 10
+    else:
+        with pytest.raises(UserError, match=r"10 cannot be read .*try again"):
+            store.restore_latest({"weights": like()})

@@ -199,9 +199,7 @@ def test_a_fit_that_is_cancelled_inside_an_epoch_goes_on_from_the_same_batch(mak
     tiny.assert_trees_close(loop.fit().weights, make_loop(train_steps=4).fit().weights, tolerance=0)
 
 
-def test_shipped_callbacks_keep_the_step_fused_and_read_nothing_back_between_logs(
-    make_loop, tmp_path, monkeypatch
-):
+def test_shipped_callbacks_keep_the_step_fused_and_wait_for_it_only_to_log(make_loop, tmp_path, monkeypatch):
     shipped = [
         ProgressBar(),
         MetricsFile(tmp_path),
@@ -209,8 +207,8 @@ def test_shipped_callbacks_keep_the_step_fused_and_read_nothing_back_between_log
         Checkpoints(CheckpointStore(tmp_path / "c"), period=99),
     ]
     loop = make_loop(*shipped, train_steps=9, log_period=4, eval_period=99)
-    reads, read = set(), Averages._read_oldest
-    monkeypatch.setattr(Averages, "_read_oldest", lambda self: (reads.add(loop.progress.step), read(self)))
+    reads, read = set(), Averages.settle
+    monkeypatch.setattr(Averages, "settle", lambda self: (reads.add(loop.progress.step), read(self)))
     monkeypatch.setattr(loop.step, "gradients", None)
     monkeypatch.setattr(Loop, "loss", property(lambda _: pytest.fail("a callback read the loss")))
     loop.fit()
@@ -397,3 +395,29 @@ def test_the_progress_bar_is_live_on_a_terminal_and_plain_lines_elsewhere(make_l
         assert all(
             part in shown.err for part in ("loss", "tokens/s", "left", "ms/step", "for data)", "validation")
         )
+
+
+def test_at_most_two_steps_are_in_flight(make_loop):
+    class Waiting(Callback):
+        def on_batch_end(self, loop):
+            if not loop.validating:
+                waited.append(loop.progress.sums.get("metrics", {}).get("gradient_norm", [0, 0])[1])
+
+    waited = []
+    make_loop(Waiting(), train_steps=6, eval_period=100).fit()
+    assert waited[:5] == [0, 1, 2, 3, 4]
+
+
+def test_the_clock_saves_too_and_such_checkpoints_displace_no_others(make_loop, tmp_path):
+    class Listing(Callback):
+        def on_batch_end(self, loop):
+            store.wait()
+            seen.append(store.steps())
+
+    store, seen = CheckpointStore(tmp_path), []
+    make_loop(
+        Checkpoints(store, period=3, minutes=1e-9, keep=2), Listing(), train_steps=8, eval_period=100
+    ).fit()
+    assert [steps[-1] for steps in seen[:8]] == list(range(1, 9))
+    assert {3, 6, 7} <= set(seen[6]) and not {1, 2, 4, 5} & set(seen[6])
+    assert Checkpoints(store).minutes == 15

@@ -41,6 +41,12 @@ class _Factory:
         ):
             return self.builder.call(self.reference.configurable.selector, *args, **kwargs)
 
+    def cache_key(self) -> list[Any]:
+        """What it does, for the token cache of a source that holds it."""
+        scope, configurable = self.reference.scope, self.reference.configurable
+        bindings = self.builder.bindings(scope, configurable.selector).values()
+        return [configurable.target, sorted(map(str, self.builder.with_macros(bindings)))]
+
     def __deepcopy__(self, memo: object) -> "_Factory":
         return self  # A copy of the builder would keep its reads to itself.
 
@@ -88,7 +94,7 @@ class Builder:
         except UserError as error:
             used = [statement for name, statement in bindings.items() if name not in given]
             lines = [
-                f"\n  {each.origin}: {each}" for each in self._with_macros(used) if each.kind is Kind.USER
+                f"\n  {each.origin}: {each}" for each in self.with_macros(used) if each.kind is Kind.USER
             ]
             _finish(error, f"\nYour settings for {configurable.name}:{''.join(lines)}" if lines else "")
             raise
@@ -103,11 +109,11 @@ class Builder:
         finally:
             del self._recordings[token]
 
-    def _with_macros(self, statements: Iterable[Statement]) -> list[Statement]:
+    def with_macros(self, statements: Iterable[Statement]) -> list[Statement]:
         found = []
         for statement in statements:
             macros = [self.in_force[name] for name in statement.macros if name in self.in_force]
-            found += [statement, *self._with_macros(macros)]
+            found += [statement, *self.with_macros(macros)]
         return list(dict.fromkeys(found))
 
     def _read(self, statement: Statement) -> Any:

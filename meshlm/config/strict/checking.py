@@ -5,7 +5,7 @@ import difflib
 import functools
 from collections.abc import Iterable, Sequence
 
-from meshlm.config.strict import registry
+from meshlm.config.strict import foreign, registry
 from meshlm.config.strict.building import Builder, enclosing_scopes
 from meshlm.config.strict.registry import Configurable
 from meshlm.config.strict.statements import Kind, Statement
@@ -61,6 +61,8 @@ class _Run:
 
     def _misspelt(self, statement: Statement) -> str | None:
         if statement.is_macro and statement.key not in self._macros:
+            if here := foreign.name_here(statement.key):
+                return f"that is a name of T5X or Mesh TensorFlow. Here it is {here}."
             longer = sorted(name for name in self._macros if name.endswith(f"_{statement.key}"))
             advice = f" Did you mean {' or '.join(map(repr, longer))}?" if longer else ""
             advice = advice or self._same_parameter(statement.name) or suggestion(statement.key, self._macros)

@@ -3,9 +3,11 @@
 Names are looked up as they are read, so register classes and import the user's modules first.
 """
 
+import ast
 import dataclasses
 import enum
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +17,7 @@ from typing import Any
 from etils import epath
 from gin import config_parser
 
-from meshlm.config.strict import gin_files, gin_internals, registry, syntax
+from meshlm.config.strict import foreign, gin_files, gin_internals, registry, syntax
 from meshlm.config.strict.registry import Configurable
 from meshlm.config.strict.user_modules import import_user_module
 from meshlm.config.strict.values import Constant, Macro, Reference, format_value, leaves, map_leaves, scoped
@@ -89,12 +91,34 @@ def read_files(paths: Iterable[_StrPath], search_paths: Sequence[_StrPath] = ())
 
 
 def read_bindings(strings: Iterable[str]) -> list[Statement]:
-    """Reads statements given on the command line."""
-    return [
-        statement
-        for number, text in enumerate(strings, start=1)
-        for statement in _Source(f"--gin_param #{number}", Kind.USER, from_shell=True).read(text.strip())
-    ]
+    """Reads statements given on the command line: lines of gin, or the flags `--gin.NAME=VALUE`."""
+    found: list[Statement] = []
+    numbers = itertools.count(1)
+    for text in strings:
+        flag = text.partition("=")[0] if text.startswith("--gin.") else f"--gin_param #{next(numbers)}"
+        found += _Source(flag, Kind.USER, from_shell=True).read(as_gin(text).strip())
+    return found
+
+
+def as_gin(binding: str) -> str:
+    """In `--gin.NAME=VALUE`, a value that is not gin, such as a path, is text."""
+    if not binding.startswith("--gin."):
+        return binding
+    name, _, value = binding.removeprefix("--gin.").partition("=")
+    return f"{name} = {value if _is_gin(name, value) else repr(value)}"
+
+
+def _is_gin(name: str, value: str) -> bool:
+    if value.startswith(("@", "%", "[", "(", "{")):
+        return True
+    try:
+        literal = ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return False
+    # A folder may well be called 2024, and so may a column.
+    return not (
+        name.endswith(("_file", "_dir", "_checkpoint", "_column")) and isinstance(literal, int | float)
+    )
 
 
 def read_text(text: str, *, name: str, kind: Kind | str) -> list[Statement]:
@@ -153,6 +177,8 @@ class _Source:
             origin = self._origin(item.location.line_num, lines)
             included = None
             try:
+                if self.kind is Kind.USER:
+                    foreign.refuse(item, items)
                 if isinstance(item, config_parser.BindingStatement):
                     yield self._statement(item, origin)
                 elif isinstance(item, config_parser.IncludeStatement):
@@ -160,6 +186,8 @@ class _Source:
                 elif isinstance(item, config_parser.ImportStatement) and self.kind is not Kind.SAVED:
                     _import(item.module)
             except registry.UnknownNameError as error:
+                if advice := self.kind is Kind.USER and foreign.advice(item):
+                    raise UserError(f"{origin}: {advice}") from None
                 raise UserError(f"{origin}: {error}{self._import_advice(str(error), modules)}") from None
             except UserError as error:
                 raise UserError(f"{origin}: {error}") from None

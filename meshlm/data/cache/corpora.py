@@ -11,8 +11,9 @@ from pathlib import Path
 from meshlm.data.cache.storage import Entry, digest, temporary_folder
 from meshlm.data.cache.tokens import TokenCache
 from meshlm.data.cache.writer import TokenWriter, token_writer
+from meshlm.data.encoding import Encoder
+from meshlm.data.reading.notes import keeping_notes, warn_once
 from meshlm.data.reading.splits import Split, changed_while_read
-from meshlm.data.vocabularies.saved import Vocabularies
 from meshlm.data.vocabularies.vocabulary import Vocabulary
 from meshlm.errors import UserError
 
@@ -66,15 +67,18 @@ class Corpus(abc.ABC):
     ) -> None:
         """Tokenizes a part or one shard, or its first `limit` examples. No `seed` means a fixed draw."""
 
+    def repeat_notes(self, cache: TokenCache) -> None:  # noqa: B027
+        """Says again what its readers said when the cache was built."""
+
 
 class TextCorpus(Corpus):
-    """The text of a split, with `task_prefix` before each input."""
+    """The text of a split."""
 
-    def __init__(self, name: str, split: Split, vocabularies: Vocabularies, task_prefix: str):
-        self.name, self._split, self.attributes = name, split, vocabularies.attributes
+    def __init__(self, name: str, split: Split, encoder: Encoder):
+        self.name, self._split, self.attributes = name, split, encoder.vocabularies.attributes
         keys = ("inputs", "targets") if split.source.paired else ("targets",)
-        self.vocabularies = {key: getattr(vocabularies, key) for key in keys}
-        self._prefix = task_prefix if split.source.paired else ""
+        self.vocabularies = {key: getattr(encoder.vocabularies, key) for key in keys}
+        self._encoder = encoder if split.source.paired else dataclasses.replace(encoder, task_prefix="")
 
     @functools.cached_property
     def sizes(self) -> Sequence[int]:
@@ -89,14 +93,29 @@ class TextCorpus(Corpus):
         return list(itertools.starmap(range, itertools.pairwise([*starts, len(self.sizes)])))
 
     def key(self, shards: range) -> object:
-        return [self._split.narrowed(shards).content_key(), self._prefix]
+        joined = self._split.source.paired and not self._encoder.vocabularies.separator
+        return [self._split.narrowed(shards).content_key(), self._encoder.task_prefix, *["joined"] * joined]
 
     def write(
         self, writer: TokenWriter, shards: range, *, seed: int | None = None, limit: int | None = None
     ) -> None:
         if shards.start == 0:
             self._split.check_has_text()
-        writer.add_text(itertools.islice(self._split.narrowed(shards).read(), limit), self._prefix)
+        with keeping_notes() as notes:
+            writer.add_text(itertools.islice(self._split.narrowed(shards).read(), limit), self._encoder)
+        # The same content may next be found under another name.
+        for number, shard in enumerate(self._split.shards) if notes else ():
+            writer.notes += [
+                f"{number}\0{x.removeprefix(shard.name)}" for x in notes if _is_about(x, shard.name)
+            ]
+
+    def repeat_notes(self, cache: TokenCache) -> None:
+        for number, _, rest in (each.partition("\0") for each in cache.notes):
+            warn_once(self._split.shards[min(int(number), len(self._split.shards) - 1)].name + rest)
+
+
+def _is_about(message: str, path: str) -> bool:
+    return message.startswith(path) and not message[len(path) : len(path) + 1].isalnum()
 
 
 class CacheBuild:
@@ -122,7 +141,8 @@ class CacheBuild:
             self._whole.ensure(self._join)
             for number in range(len(self.parts)):
                 self._entry(number).remove_local_copy()
-        return TokenCache(self._whole.folder)
+        self._corpus.repeat_notes(cache := TokenCache(self._whole.folder))
+        return cache
 
     def _entry(self, number: int) -> Entry:
         return self._whole if len(self.parts) == 1 else Entry("parts", [self._key, number])

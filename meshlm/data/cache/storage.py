@@ -224,6 +224,6 @@ def _object_digest(url: str) -> str:
 def _content_digest(path: str) -> str:
     try:
         with open_bytes(path) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+            return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}. Check its permissions.") from None

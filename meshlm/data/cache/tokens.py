@@ -2,8 +2,9 @@
 
 Each feature has `<key>.tokens`, every text's ids end to end with an EOS after each, and `<key>.offsets`,
 where each text starts and the last ends. Examples with inputs add `first_targets`, the number of each
-one's first target, and labelled ones add `attributes`, the number of each one's attribute. Text is
-stored whatever the row lengths, so changing those tokenizes nothing again. The ids of a seqio Task are stored
+one's first target, and labelled ones add `attributes`, the number of each one's attribute. `input_keys`
+has a hash of each example's input. Text is stored whatever the row lengths, so
+changing those tokenizes nothing again. The ids of a seqio Task are stored
 as it gives them: trimmed to the rows, and with EOS only if it adds one.
 """
 
@@ -17,12 +18,21 @@ from pathlib import Path
 import numpy as np
 
 from meshlm.data import ragged
+from meshlm.data.encoding import Losses
+from meshlm.data.holdout import KEY_TYPE
 
 INDEX_TYPE, ATTRIBUTE_TYPE = "<i8", "<i2"
 # Mapped pages count as the process's memory once touched, so larger token files are read span by span.
 _MAX_MAPPED_BYTES = 256 << 20
 # A map holds a file descriptor, and a mixture can have thousands of small caches open.
 _MIN_MAPPED_BYTES = 1 << 20
+
+
+def stored_losses(summary: dict) -> Losses:
+    """Those in a feature's summary."""
+    losses = Losses()
+    losses.add(summary | {"unknown_tokens": summary["unknown_tokens"] + summary["literal_unknown_tokens"]})
+    return losses
 
 
 class CachedFeature:
@@ -73,6 +83,10 @@ class TokenCache:
         summary = json.loads((folder / "summary.json").read_text())
         self.num_examples: int = summary["examples"]
         self.skipped_blank_lines: int = summary["skipped_blank_lines"]
+        self.spanning_tokens: int = summary.get("spanning_tokens", 0)
+        self.notes: list[str] = summary.get("notes", [])
+        keys = folder / "input_keys"
+        self.input_keys = _map(keys, KEY_TYPE) if keys.exists() else np.zeros(0, KEY_TYPE)
         self.fingerprint: str = summary["fingerprint"]
         self.features = {key: CachedFeature(folder, key, part) for key, part in summary["features"].items()}
         self.first_targets = None

@@ -14,11 +14,13 @@ from pathlib import Path
 import numpy as np
 
 from meshlm.data import ragged
+from meshlm.data.attribute_names import attribute_number
 from meshlm.data.cache.storage import digest
-from meshlm.data.cache.tokens import ATTRIBUTE_TYPE, INDEX_TYPE
-from meshlm.data.reading.labelled import attribute_number
+from meshlm.data.cache.tokens import ATTRIBUTE_TYPE, INDEX_TYPE, stored_losses
+from meshlm.data.encoding import Encoder, Losses
+from meshlm.data.holdout import input_keys
 from meshlm.data.reading.sources import Example
-from meshlm.data.vocabularies.vocabulary import UNKNOWN_WORD, Vocabulary
+from meshlm.data.vocabularies.vocabulary import Vocabulary
 from meshlm.errors import UserError
 
 _logger = logging.getLogger(__name__)
@@ -26,7 +28,6 @@ _logger = logging.getLogger(__name__)
 _BLOCK_CHARACTERS = 1 << 20
 # A text longer than a block is tokenized in parts this long. BPE slows down on longer ones.
 _PART_CHARACTERS = 1 << 14
-_MAX_UNKNOWN_STRINGS = 100_000
 _WORD_GAP = re.compile(r"(?<=\S)[ \n](?=\S)")
 
 
@@ -57,18 +58,18 @@ class TokenWriter:
         self._first_targets = _OffsetWriter(stack, folder / "first_targets") if paired else None
         self._labels = stack.enter_context((folder / "attributes").open("wb")) if attributes else None
         self._labels_hash = hashlib.sha256()
-        self._count = self._skipped = 0
+        self._keys = stack.enter_context((folder / "input_keys").open("wb"))
+        self._count = self._skipped = self._spanning = 0
+        self.notes: list[str] = []
         self._last_logged = time.monotonic()
 
-    def add_text(self, examples: Iterable[tuple[str, Example | None]], task_prefix: str) -> None:
+    def add_text(self, examples: Iterable[tuple[str, Example | None]], encoder: Encoder) -> None:
         """Tokenizes `examples`, each with its file's path."""
         for path, block, blanks in _blocks(examples):
             self._skipped += blanks
+            self._keys.write(input_keys(block).tobytes())
             try:
-                self._features["targets"].write([text for example in block for text in example.targets])
-                if self._first_targets is not None:
-                    self._features["inputs"].write([f"{task_prefix}{example.inputs}" for example in block])
-                    self._first_targets.add(np.array([len(example.targets) for example in block], np.int64))
+                self._add_block(block, encoder)
             except UserError as error:
                 raise UserError(f"{path}{_failing_line(block, self._vocabularies)}: {error}") from None
             if self._attributes:
@@ -95,6 +96,10 @@ class TokenWriter:
             self._add_labels((folder / "attributes").read_bytes())
         self._count += summary["examples"]
         self._skipped += summary["skipped_blank_lines"]
+        self._spanning += summary.get("spanning_tokens", 0)
+        self.notes += summary.get("notes", ())
+        if (folder / "input_keys").exists():
+            self._keys.write((folder / "input_keys").read_bytes())
 
     def summary(self) -> dict:
         features = {key: writer.summary() for key, writer in self._features.items()}
@@ -104,9 +109,32 @@ class TokenWriter:
         return {
             "examples": self._count,
             "skipped_blank_lines": self._skipped,
+            "spanning_tokens": self._spanning,
+            "notes": list(dict.fromkeys(self.notes)),
             "features": features,
             "fingerprint": digest([hashes, self._first_targets and self._first_targets.hash.hexdigest()]),
         }
+
+    def _add_block(self, block: list[Example], encoder: Encoder) -> None:
+        targets = [encoder.ended(text) for example in block for text in example.targets]
+        if self._first_targets is None:
+            self._features["targets"].write(targets)
+            return
+        inputs = [encoder.input_text(example.inputs or "") for example in block]
+        self._first_targets.add(np.array([len(example.targets) for example in block], np.int64))
+        if encoder.vocabularies.separator:
+            self._features["inputs"].write(inputs)
+            self._features["targets"].write(targets)
+            return
+        if len(targets) > len(inputs):
+            raise UserError(
+                "a target that continues its input needs a copy of it. Set separate_targets = True."
+            )
+        found = encoder.continued(inputs, targets, least=1)
+        self._features["targets"].losses.count(encoder.vocabularies.targets, found.texts, found.whole)
+        self._features["inputs"].write_ended(found.prompts)
+        self._features["targets"].write_ended(found.continuations)
+        self._spanning += found.spanning
 
     def _add_labels(self, data: bytes) -> None:
         assert self._labels is not None
@@ -178,7 +206,7 @@ class _OffsetWriter:
 
 
 class _FeatureWriter:
-    """Writes one feature's tokens and offsets, and counts its unknown tokens."""
+    """Writes one feature's tokens and offsets, and counts what is lost."""
 
     def __init__(self, stack: contextlib.ExitStack, folder: Path, key: str, vocabulary: Vocabulary):
         self._vocabulary = vocabulary
@@ -186,17 +214,16 @@ class _FeatureWriter:
         self._tokens = stack.enter_context((folder / f"{key}.tokens").open("wb"))
         self._offsets = _OffsetWriter(stack, folder / f"{key}.offsets")
         self._hash = hashlib.sha256()
-        self._unknown = self._literal_unknown = 0
-        self._unknown_strings: collections.Counter[str] = collections.Counter()
+        self.losses = Losses()
         self._ready_ids: collections.Counter[str] = collections.Counter()
 
     def write(self, texts: list[str]) -> None:
         done = 0
         for index in [index for index, text in enumerate(texts) if len(text) > _BLOCK_CHARACTERS]:
-            self._write_short(texts[done:index])
+            self.write_ended(self._encode(texts[done:index]))
             self._write_long(texts[index])
             done = index + 1
-        self._write_short(texts[done:])
+        self.write_ended(self._encode(texts[done:]))
 
     def write_ids(self, runs: ragged.Ragged, limit: int) -> None:
         excess, empty = runs.lengths - limit, runs.lengths == 0
@@ -210,7 +237,7 @@ class _FeatureWriter:
         filling = ragged.Ragged(np.full(empty.sum(), self._vocabulary.eos_id), empty.astype(np.int64))
         values, lengths = runs.cut(np.minimum(runs.lengths, limit)).joined(filling)
         if self._vocabulary.unknown_id is not None:
-            self._unknown += int((values == self._vocabulary.unknown_id).sum())
+            self.losses.unknown_tokens += int((values == self._vocabulary.unknown_id).sum())
         self._write_tokens(values)
         self._offsets.add(lengths)
 
@@ -219,25 +246,23 @@ class _FeatureWriter:
             while data := file.read(1 << 22):
                 self._write_tokens(np.frombuffer(data, self._dtype))
         self._offsets.copy(folder / f"{key}.offsets")
-        self._unknown += summary["unknown_tokens"] + summary["literal_unknown_tokens"]
-        self._literal_unknown += summary["literal_unknown_tokens"]
-        self._unknown_strings.update(summary["unknown_strings"])
-        self._forget_rare_unknowns()
+        self.losses.add(vars(stored_losses(summary)))
         self._ready_ids.update(summary["ready_ids"])
 
-    def _write_short(self, texts: list[str]) -> None:
-        values, lengths = self._encode(texts).append(self._vocabulary.eos_id)
+    def write_ended(self, runs: ragged.Ragged) -> None:
+        values, lengths = runs.append(self._vocabulary.eos_id)
         self._write_tokens(values)
         self._offsets.add(lengths)
 
     def _write_long(self, text: str) -> None:
-        length = 0
+        length, altered = 0, self.losses.altered_texts
         for part in _independent_parts(text, self._vocabulary):
             values = self._encode([part]).values
             self._write_tokens(values)
             length += len(values)
         self._write_tokens(np.array([self._vocabulary.eos_id]))
         self._offsets.add(np.array([length + 1]))
+        self.losses.altered_texts = min(self.losses.altered_texts, altered + 1)
 
     def _write_tokens(self, values: np.ndarray) -> None:
         data = values.astype(self._dtype).tobytes()
@@ -246,31 +271,18 @@ class _FeatureWriter:
 
     def _encode(self, texts: list[str]) -> ragged.Ragged:
         encoded = self._vocabulary.encode_batch(texts)
-        if self._vocabulary.unknown_id is not None:
-            places = np.flatnonzero(encoded.values == self._vocabulary.unknown_id)
-            affected = np.unique(np.searchsorted(np.cumsum(encoded.lengths), places, side="right"))
-            self._unknown += len(places)
-            self._unknown_strings.update(
-                string for index in affected for string in self._vocabulary.unknown_strings(texts[index])
-            )
-            self._literal_unknown += self._unknown_strings.pop(UNKNOWN_WORD, 0)
-            self._forget_rare_unknowns()
+        self.losses.count(self._vocabulary, texts, encoded)
         return encoded
 
-    def _forget_rare_unknowns(self) -> None:
-        if len(self._unknown_strings) > _MAX_UNKNOWN_STRINGS:
-            commonest = self._unknown_strings.most_common(_MAX_UNKNOWN_STRINGS // 10)
-            self._unknown_strings = collections.Counter(dict(commonest))
-
     def summary(self) -> dict:
+        losses = self.losses
         return {
             "dtype": self._dtype,
             "eos_id": self._vocabulary.eos_id,
             "sha256": [self._hash.hexdigest(), self._offsets.hash.hexdigest()],
-            "unknown_tokens": self._unknown - self._literal_unknown,
-            "literal_unknown_tokens": self._literal_unknown,
-            "commonest_unknown": dict(self._unknown_strings.most_common(10)),
-            "unknown_strings": self._unknown_strings,
+            **vars(losses),
+            "unknown_tokens": losses.unknown_tokens - losses.literal_unknown_tokens,
+            "commonest_unknown": dict(losses.unknown_strings.most_common(10)),
             "ready_ids": dict(self._ready_ids),
         }
 

@@ -21,6 +21,8 @@ def check_problem(problem: Problem) -> None:
         )
     if not 0 <= problem.holdout < 1:
         raise UserError(f"Problem.holdout is {problem.holdout}. Give a fraction from 0 to below 1.")
+    if problem.format_version not in (1, 2):
+        raise UserError(f"Problem.format_version is {problem.format_version}. Give 1 or 2.")
     source = type(problem.source).__name__
     _check_source(problem, source)
     _check_inputs(problem, source)
@@ -51,6 +53,8 @@ def _check_inputs(problem: Problem, source: str) -> None:
         raise UserError("Problem.rows = 'stream' is for plain text without noise. Use 'packed'.")
     if problem.input_vocabulary is not None and not problem.source.paired:
         raise UserError(f"Problem.input_vocabulary is set, but {source} has no inputs. Set it to None.")
+    if problem.separator is False and (not problem.source.paired or isinstance(problem.source, TaskSource)):
+        raise UserError(f"Problem.separator = False is for pairs of texts, which {source} does not give.")
     for option in ("task_prefix", "input_length"):
         if getattr(problem, option) and not problem.paired:
             raise UserError(

@@ -7,24 +7,25 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from meshlm.data.cache.corpora import Corpus, Team, TextCorpus, build_share, open_caches
-from meshlm.data.cache.tokens import TokenCache
+from meshlm.data.cache.tokens import TokenCache, stored_losses
 from meshlm.data.chunks import RedrawnDataset, StreamedDataset
 from meshlm.data.dataset import Dataset
+from meshlm.data.holdout import input_keys
 from meshlm.data.mixtures import MixedDataset, Mixing
 from meshlm.data.parallel_streams import ParallelDataset
-from meshlm.data.problem.splits import find_split, known_split, training_splits
+from meshlm.data.problem.splits import describe_columns, find_split, is_there, known_split, training_splits
 from meshlm.data.reading.splits import Split
 from meshlm.data.segments import NoisedSegments, PairedSegments, Segments, TextSegments
 from meshlm.data.task_source import Member
 from meshlm.data.transfer.dataset import TransferDataset
 from meshlm.data.vocabularies.saved import Vocabularies
-from meshlm.data.vocabularies.vocabulary import Vocabulary
 from meshlm.errors import UserError
 
 if TYPE_CHECKING:
     from meshlm.data.problem.settings import Problem
 
 _logger = logging.getLogger(__name__)
+_ENOUGH_WORD_CHARACTERS = 1000
 
 
 def tokenize_share(problem: Problem, vocabularies: Vocabularies, team: Team) -> None:
@@ -36,6 +37,8 @@ def tokenize_share(problem: Problem, vocabularies: Vocabularies, team: Team) -> 
 def open_dataset(problem: Problem, split: str, vocabularies: Vocabularies, team: Team) -> Dataset:
     if problem.paired and not problem.source.paired and not vocabularies.shared:
         raise UserError("Inputs that noise makes need the targets' vocabulary, and this model has two.")
+    if columns := describe_columns(problem, split):
+        _logger.info("%s: %s", split, columns)
     if split == "train":
         return _training_dataset(problem, vocabularies, team)
     if problem.task:
@@ -51,6 +54,25 @@ def open_dataset(problem: Problem, split: str, vocabularies: Vocabularies, team:
             100 * problem.holdout,
         )
     return _arranged(problem, split, vocabularies, cache)
+
+
+def report_overlap(problem: Problem, train: Dataset) -> dict[str, int]:
+    """Counts, and warns of, the examples of each other split whose input is also in the training data."""
+    found = {}
+    for split in ("validation", "test") if not (problem.task or problem.streaming) else ():
+        if is_there(problem, split):
+            shared = train.has_inputs(input_keys(problem.examples(split)))
+            found[split] = int(shared.sum())
+            if found[split]:
+                what = "have an input that is" if problem.source.paired else "are"
+                _logger.warning(
+                    "%s: %s of %s examples %s also in the training data, which flatters its scores.",
+                    split,
+                    f"{found[split]:,}",
+                    f"{len(shared):,}",
+                    what,
+                )
+    return found
 
 
 def _training_dataset(problem: Problem, vocabularies: Vocabularies, team: Team) -> Dataset:
@@ -83,10 +105,12 @@ def _members(problem: Problem, vocabularies: Vocabularies) -> dict[str, Member]:
 
 
 def _text_corpus(problem: Problem, split: str, data: Split, vocabularies: Vocabularies) -> Corpus:
-    return TextCorpus(f"the {split} split ({data.describe()})", data, vocabularies, problem.task_prefix)
+    return TextCorpus(f"the {split} split ({data.describe()})", data, problem.encoder(vocabularies))
 
 
 def _arranged(problem: Problem, split: str, vocabularies: Vocabularies, cache: TokenCache) -> Dataset:
+    if problem.format_version > 1:
+        _refuse_mostly_unknown(split, cache, vocabularies)
     options: dict[str, Any] = {
         "split": split,
         "lengths": problem.lengths,
@@ -97,21 +121,33 @@ def _arranged(problem: Problem, split: str, vocabularies: Vocabularies, cache: T
         return TransferDataset(cache, problem.attributes, vocabularies, **options)
     if problem.parallel_streams and split == "train":
         return ParallelDataset(cache, problem.parallel_streams, **options)
-    return Dataset(cache, segments=_segments(problem, cache, vocabularies.targets), **options)
+    return Dataset(cache, segments=_segments(problem, cache, vocabularies), **options)
 
 
-def _segments(problem: Problem, cache: TokenCache, vocabulary: Vocabulary) -> Segments | None:
+def _refuse_mostly_unknown(split: str, cache: TokenCache, vocabularies: Vocabularies) -> None:
+    for key, feature in cache.features.items():
+        losses = stored_losses(feature.summary)
+        # In a line or two, a vocabulary of words may well know few.
+        enough = losses.characters >= _ENOUGH_WORD_CHARACTERS or not getattr(vocabularies, key).joiner
+        if enough and 2 * losses.unknown_characters > losses.characters:
+            raise UserError(
+                f"{split}: {losses.describe(key)[0]} With most of the text unknown, losses and scores "
+                "would mean nothing. Use a model or a vocabulary that covers this text."
+            )
+
+
+def _segments(problem: Problem, cache: TokenCache, vocabularies: Vocabularies) -> Segments | None:
     targets = cache.features["targets"]
     if problem.noise is not None:
         return NoisedSegments(
             targets,
             problem.lengths,
             noise=problem.noise,
-            vocabulary=vocabulary,
+            vocabulary=vocabularies.targets,
             task_prefix=problem.task_prefix,
         )
     if problem.paired:
-        return PairedSegments(cache, problem.lengths)
+        return PairedSegments(cache, problem.lengths, problem.encoder(vocabularies).vocabularies.separator)
     return None if problem.rows == "stream" else TextSegments(targets, problem.sequence_length)
 
 

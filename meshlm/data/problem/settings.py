@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from meshlm.data.cache.corpora import Team
 from meshlm.data.chunks import Streaming
 from meshlm.data.dataset import Dataset, RowKind
+from meshlm.data.encoding import Encoder
 from meshlm.data.mixtures import Mixing
 from meshlm.data.noise import Noise
 from meshlm.data.parallel_streams import ParallelStreams
@@ -48,6 +49,10 @@ class Problem:
         mixing: makes a mixture of the names in `train_file`.
         streaming: reads the training data as a stream, in place of caching it.
         parallel_streams: gives each row of a batch its own part of continuous training text.
+        separator: whether a language model reads an EOS between an input and its target. None keeps what its
+            `init_checkpoint` has: none for a pretrained causal model. A model trained from scratch gets one.
+        format_version: that of the model folder in which the run began, whose way of making and holding out
+            examples it keeps.
     """
 
     source: Source | ShardedSource | TaskSource = dataclasses.field(default_factory=TextFiles)
@@ -70,6 +75,8 @@ class Problem:
     mixing: Mixing | None = None
     streaming: Streaming | None = None
     parallel_streams: ParallelStreams | None = None
+    separator: bool | None = None
+    format_version: int = 2
 
     def __post_init__(self) -> None:
         check_problem(self)
@@ -119,6 +126,18 @@ class Problem:
     def build_vocabularies(self) -> Vocabularies:
         """Reads the vocabularies, or learns them from the training split."""
         return build_vocabularies(self)
+
+    def encoder(self, vocabularies: Vocabularies) -> Encoder:
+        """How its text becomes ids."""
+        separator = vocabularies.separator or self.format_version == 1
+        separator = separator if self.separator is None else self.separator
+        # Noise, control codes and Tasks make inputs that end in EOS.
+        separator |= (
+            self.noise is not None or self.attributes is not None or isinstance(self.source, TaskSource)
+        )
+        return Encoder(
+            dataclasses.replace(vocabularies, separator=separator), self.task_prefix, self.format_version > 1
+        )
 
     def dataset(self, split: str, vocabularies: Vocabularies, team: Team = _ALONE) -> Dataset:
         """Opens a split's token cache, first building what is missing, in parallel with the `team`."""

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import dataclasses
+import glob
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
 
+from meshlm.data.holdout import Holdout
+from meshlm.data.reading.lines import COLUMNAR, extension
+from meshlm.data.reading.locations import is_url
+from meshlm.data.reading.sources import Source
 from meshlm.data.reading.split_files import SplitFiles
-from meshlm.data.reading.splits import Holdout, ShardedSource, Split
+from meshlm.data.reading.splits import ShardedSource, Split
+from meshlm.data.reading.tables import Table
 from meshlm.data.task_source import TaskSource
 from meshlm.errors import UserError, suggestion
 
@@ -33,23 +42,104 @@ def training_splits(problem: Problem) -> dict[str, Split]:
     return dict(zip(problem.file_names("train"), map(whole.narrowed, places), strict=True))
 
 
+def is_there(problem: Problem, split: str) -> bool:
+    """Whether a split's text is at hand."""
+    return (split == "validation" and problem.holds_out) or bool(_paths_if_there(problem, split))
+
+
+def describe_columns(problem: Problem, split: str) -> str | None:
+    """Which columns of a split's first file are read as what, if it has a header."""
+    if not isinstance(getattr(problem.source, "table", None), Table) or not is_named(problem, split):
+        return None
+    data: Any = find_split(problem, split)
+    first, second = (each.partition(".")[2].removesuffix("_column") for each in data.source.table.options)
+    names = data.source.table.columns(data.shards[0].name)
+    return names and f"the {first} is the column {names[0]!r}, and the {second} is {names[1]!r}."
+
+
 def _find(problem: Problem, split: str) -> tuple[Split, list[range]]:
-    source, holdout = problem.source, None
+    source, holdout, version = problem.source, None, problem.format_version
     if isinstance(source, TaskSource):
         raise UserError("A Task has its own vocabulary, so none can be learned. Unset Problem.vocabulary.")
     if problem.holds_out and split in ("train", "validation"):
         # Taking scattered lines out of continuous text would break up both parts.
-        holdout = Holdout(problem.holdout, problem.rows == "stream", "kept" if split == "train" else "held")
+        from_end, side = problem.rows == "stream", cast(Any, "kept" if split == "train" else "held")
+        holdout = Holdout(problem.holdout, from_end, side, version > 1 and not from_end, source.paired)
         split = "train"
     if isinstance(source, ShardedSource):
         shards = source.shards(known_split(split), problem.data_dir)
-        return Split(source, shards, type(source).__name__, holdout), []
+        return Split(source, shards, type(source).__name__, holdout, version=version), []
+    files = _files(problem, split)
+    if version > 1:
+        files = dataclasses.replace(files, source=_with_column_names(problem))
+        _refuse_glob_of_other_splits(problem, files)
+    found, places = files.find(holdout)
+    return dataclasses.replace(found, version=version), places
+
+
+def _files(problem: Problem, split: str) -> SplitFiles:
     names, setting = problem.file_names(split), f"{split}_file"
     if not names:
         raise UserError(f"There is no {split} data. Set {setting}: --gin.{setting}=PATH.")
-    return SplitFiles(source, names, setting, problem.data_dir, problem.folder, problem.stand_ins or {}).find(
-        holdout
-    )
+    source = cast(Source, problem.source)
+    return SplitFiles(source, names, setting, problem.data_dir, problem.folder, problem.stand_ins or {})
+
+
+def _paths_if_there(problem: Problem, split: str) -> list[str]:
+    """A model can be evaluated without its training files, and trained without its test files."""
+    try:
+        return [path for paths in _files(problem, split).paths() for path in paths]
+    except UserError:
+        return []
+
+
+def _with_column_names(problem: Problem) -> Source:
+    """The first training file's header names the columns for every file."""
+    source: Any = problem.source
+    table = getattr(source, "table", None)
+    if not isinstance(table, Table) or any(table.names):
+        return source
+    paths = [path for split in SPLITS for path in _paths_if_there(problem, split)[:2]]
+    if not _paths_if_there(problem, "train"):
+        return source
+    if table.header is None and extension(paths[0]) not in COLUMNAR:
+        _refuse_swapped_headers(table, paths)
+        return source
+    if not (names := table.columns(paths[0])):
+        return source
+    settings = (option.partition(".")[2] for option in table.options)
+    return dataclasses.replace(source, header=None, **dict(zip(settings, names, strict=True)))
+
+
+def _refuse_swapped_headers(table: Table, paths: Sequence[str]) -> None:
+    """Files that begin with the same two cells in another order have headers, whatever their names."""
+    firsts = {path: next(filter(None, table.read(path)), None) for path in paths}
+    cells = {tuple(row.cells): path for path, row in firsts.items() if row and row.cells[0] != row.cells[1]}
+    for pair, path in cells.items():
+        if pair[::-1] in cells:
+            raise UserError(
+                f"{path} and {cells[pair[::-1]]} begin with {list(pair)} in different orders, so those "
+                f"look like headers. {table.advice}"
+            )
+
+
+def _refuse_glob_of_other_splits(problem: Problem, files: SplitFiles) -> None:
+    """To name one file for two splits is a choice. A glob that takes it in is an accident."""
+    if files.setting != "train_file" or not any(map(glob.has_magic, files.names)):
+        return
+    for split in ("validation", "test"):
+        others = set(map(_resolved, _paths_if_there(problem, split)))
+        for name, paths in zip(files.names, files.paths(), strict=True) if others else ():
+            shared = [path for path in paths if _resolved(path) in others and not path.endswith(name)]
+            if shared and name not in problem.file_names(split):
+                raise UserError(
+                    f"train_file = {name!r} takes in {shared[0]}, which is {split} data. Narrow the glob, or "
+                    "move that file."
+                )
+
+
+def _resolved(path: str) -> str:
+    return path if is_url(path) else os.path.realpath(path)
 
 
 def known_split(split: str) -> str:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from meshlm.data.attribute_names import find_attributes
+from meshlm.data.cache.keys import settings_key
 from meshlm.data.problem.splits import find_split, training_splits
-from meshlm.data.reading.labelled import find_attributes
-from meshlm.data.reading.splits import Split, settings_key
+from meshlm.data.reading.splits import Split
 from meshlm.data.vocabularies.recipes import VocabularyRecipe
 from meshlm.data.vocabularies.saved import Vocabularies, load_vocabulary
 from meshlm.data.vocabularies.vocabulary import Vocabulary

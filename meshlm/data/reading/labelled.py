@@ -1,46 +1,45 @@
-"""Sentences that are labelled with an attribute: their file formats, and the names that they use."""
+"""Sentences that are labelled with an attribute."""
 
-import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from meshlm.data.reading.lines import read_plain_lines
 from meshlm.data.reading.sources import ONE_TEXT_A_LINE, Example
-from meshlm.data.reading.tables import Columns, Row, read_table
-from meshlm.errors import UserError, suggestion
-
-MAX_ATTRIBUTES = 1000
-_HEADER = re.compile(r"\W*(attributes?|labels?|class|category|style|sentiment|polarity)\W*", re.IGNORECASE)
-_COLUMNS = Columns(
-    source="LabelledTsvFiles",
-    first="text",
-    second="attribute",
-    is_header=lambda _, second: _HEADER.fullmatch(second),
-    is_swapped=lambda first, second: _HEADER.fullmatch(first) and not _HEADER.fullmatch(second),
-    refuse_more="set LabelledTsvFiles.references = True if they are right rewrites",
-)
+from meshlm.data.reading.tables import Row, Table
+from meshlm.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LabelledTsvFiles:
-    """Lines of text, tab, attribute, in which quotes are text. A file named `.csv` is read as CSV.
+    """Lines of text, tab, attribute, in which quotes are text. Or a `.csv`, `.parquet` or `.arrow` file.
 
     Attributes:
-        header: whether each file's first row names the columns. None means that it does not, but a row
-            that looks like a header or a title is an error.
-        references: whether further columns are right rewrites, for evaluation.
+        text_column, attribute_column: their names in each file's header. Rows above that are a title, and
+            other columns are ignored. Unset, a header with `text` and `label` is found by itself.
+        header: True takes the names from the first training file's first two columns. False says that there
+            is no header, whatever the first row looks like.
+        references: whether the columns after those two are right rewrites, for evaluation.
     """
 
+    text_column: str | None = None
+    attribute_column: str | None = None
     header: bool | None = None
     references: bool = False
     paired = False
     labelled = True
 
+    def __post_init__(self) -> None:
+        _ = self.table
+
+    @property
+    def table(self) -> Table:
+        options = ("LabelledTsvFiles.text_column", "LabelledTsvFiles.attribute_column")
+        names, usual = (self.text_column, self.attribute_column), ("text sentence", "attribute label")
+        return Table(options, names, usual, self.header, self.references)
+
     def read(self, path: str) -> Iterator[Example | None]:
-        columns = dataclasses.replace(_COLUMNS, refuse_more=None) if self.references else _COLUMNS
-        for row in read_table(path, columns, self.header):
-            yield None if row is None else _labelled_example(path, row)
+        return (row and _labelled_example(path, row) for row in self.table.read(path))
 
 
 def _labelled_example(path: str, row: Row) -> Example:
@@ -83,59 +82,3 @@ class AttributeFiles:
         for suffix, attribute in self.attributes.items():
             for number, line in enumerate(read_plain_lines(path + suffix, ONE_TEXT_A_LINE), 1):
                 yield Example(None, (line,), number, attribute) if line.strip() else None
-
-
-def attribute_number(name: str | None, names: Sequence[str]) -> int:
-    """The place of an attribute among the known ones."""
-    if name in names:
-        return names.index(name)
-    if other := next((each for each in names if each.casefold() == str(name).casefold()), None):
-        raise UserError(f"The attribute {name!r} differs only in letter case from {other!r}. Write that.")
-    raise UserError(
-        f"The attribute {name!r} is unknown. The attributes are {', '.join(map(repr, names))}."
-        + suggestion(str(name).lower(), names)
-    )
-
-
-def find_attributes(examples: Iterable[tuple[str, Example | None]]) -> list[str]:
-    """The sorted names in training examples, each given with its file. Refuses what looks mislabelled."""
-    counts: collections.Counter[str] = collections.Counter()
-    first_seen: dict[str, str] = {}
-    spellings: dict[str, str] = {}
-    below_first_line: set[str] = set()
-    for path, example in examples:
-        if example is None:
-            continue
-        name = str(example.attribute)
-        counts[name] += 1
-        if example.line != 1:
-            below_first_line.add(name)
-        if name in first_seen:
-            continue
-        place = first_seen[name] = f"{path}, line {example.line}"
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            raise UserError(
-                f"{place}: the attribute {name!r} differs only in letter case from {other!r} "
-                f"({first_seen[other]}). Spell it one way."
-            )
-        if len(counts) > MAX_ATTRIBUTES:
-            raise UserError(
-                f"{place}: {name[:60]!r} makes over {MAX_ATTRIBUTES:,} attributes, the limit. "
-                "Put the text first and the attribute second."
-            )
-    if len(counts) == 1:
-        raise UserError(
-            f"{place}, and every example after it, has the attribute {name!r}. Transfer needs sentences of "
-            "two attributes or more."
-        )
-    if counts.total() >= 10 and (lone := [name for name, count in counts.items() if count == 1]):
-        raise UserError(
-            f"{first_seen[lone[0]]}: no other line has the attribute {lone[0][:60]!r}. Correct it if it is "
-            "misspelt, remove it if it is a header or a title, and put the text before the attribute."
-        )
-    if counts.total() >= 10 and below_first_line and (top := sorted(counts.keys() - below_first_line)):
-        raise UserError(
-            f"{first_seen[top[0]]}: only first lines have the attribute {top[0][:60]!r}, so it looks like a "
-            "header. Set the source's header = True, or remove those lines."
-        )
-    return sorted(counts)

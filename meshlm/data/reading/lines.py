@@ -1,20 +1,24 @@
 """Reading the lines of text files."""
 
-import functools
+import bz2
 import gzip
 import io
 import itertools
-import logging
+import lzma
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from meshlm.data.reading.locations import open_bytes
+from meshlm.data.reading.notes import note
 from meshlm.errors import UserError
 
 # A line, or a file read as one document, is held in memory whole.
 MAX_CHARACTERS = 256_000_000
+
+COLUMNAR = (".parquet", ".arrow", ".feather")
 
 _JSON = ("JSON", re.compile(r'^\s*[{\["]'))
 # For each ending, the format's name and what shows that a line is more than plain text.
@@ -27,8 +31,22 @@ _FORMATS = {
 }
 
 
+def _open_zstd(file: Any) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+_UNPACK: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
+
+
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
-    """Yields the lines of a UTF-8 file without their line ends, blank ones included. Unzips `.gz` files."""
+    """Yields the lines of a UTF-8 file without their ends, blank ones included. It may be compressed."""
     return _lines(os.fspath(path), MAX_CHARACTERS)
 
 
@@ -39,6 +57,8 @@ def read_plain_lines(path: str, advice: str, limit: int | None = None) -> Iterat
         advice: what to do with such a file.
         limit: the most characters of a line, if not `MAX_CHARACTERS`.
     """
+    if extension(path) in COLUMNAR:
+        raise UserError(f"{path} has columns, and would be read as plain text. {advice}")
     lines = _lines(path, limit or MAX_CHARACTERS)
     if known := _FORMATS.get(extension(path)):
         name, mark = known
@@ -52,7 +72,7 @@ def read_plain_lines(path: str, advice: str, limit: int | None = None) -> Iterat
         return
     first = list(itertools.islice(lines, 10))
     if name_of_format := _apparent_format([line.strip() for line in first if line.strip()]):
-        warn_once(f"{path} looks like {name_of_format}, but each line is read whole as plain text. {advice}")
+        note(f"{path} looks like {name_of_format}, but each line is read whole as plain text. {advice}")
     yield from first
     yield from lines
 
@@ -71,15 +91,13 @@ def read_document(path: str) -> str:
     return "".join(lines)
 
 
+def compression(path: str) -> str:
+    return next((ending for ending in _UNPACK if path.lower().endswith(ending)), "")
+
+
 def extension(path: str) -> str:
     """The ending that names a file's format: ".csv" for `Train.CSV.gz`."""
-    return os.path.splitext(path.lower().removesuffix(".gz"))[1]
-
-
-@functools.lru_cache(maxsize=1024)
-def warn_once(message: str) -> None:
-    """A file is read several times: to count it, to learn a vocabulary and to tokenize it."""
-    logging.getLogger(__name__).warning("%s", message)
+    return os.path.splitext(path.lower().removesuffix(compression(path)))[1]
 
 
 def _apparent_format(lines: list[str]) -> str | None:
@@ -95,22 +113,25 @@ def _lines(path: str, limit: int) -> Iterator[str]:
 
 
 def _lines_with_ends(path: str, limit: int) -> Iterator[str]:
-    zipped = path.lower().endswith(".gz")
+    """Lines end at LF or CRLF, as for `wc -l`, and at CR only if the first megabyte has nothing else."""
+    packed = compression(path)
     try:
-        # Strict decoding fails on a whole buffer. Escaping bad bytes lets the message name their line.
-        with (
-            open_bytes(path) as binary,
-            io.TextIOWrapper(gzip.open(binary) if zipped else binary, "utf-8-sig", "surrogateescape") as file,
-        ):
-            number = 0
-            while line := file.readline(limit + 1):
+        with open_bytes(path) as stored:
+            binary = io.BufferedReader(_UNPACK[packed](stored), 1 << 20) if packed else stored
+            start = binary.peek()
+            end = "\r" if b"\r" in start and b"\n" not in start else "\n"
+            # Strict decoding fails on a whole buffer. Escaping bad bytes lets the message name their line.
+            file, number = io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline=end), 0
+            while line := file.readline(limit + 2):
                 number += 1
                 if not line.isascii():
                     line.encode()
                 # UTF-16 without a byte-order mark decodes as UTF-8, with a NUL beside each letter.
                 if "\0" in line:
                     raise _not_text(path, number, "a NUL byte is not UTF-8 text")
-                if len(line) > limit and not line.endswith("\n"):
+                if "\r" in line and line[-1] == end:
+                    line = line.rstrip("\r\n") + "\n"
+                if len(line) - line.endswith("\n") > limit:
                     raise UserError(
                         f"{path}, line {number}: over {limit:,} characters, the limit for one line. "
                         "Break it into several lines."
@@ -118,14 +139,18 @@ def _lines_with_ends(path: str, limit: int) -> Iterator[str]:
                 yield line
     except UnicodeEncodeError as error:
         raise _not_text(path, number, f"byte 0x{ord(line[error.start]) & 0xFF:02x} is not UTF-8") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is not a whole gzip file ({error}). Copy or compress it again.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if packed and not getattr(error, "errno", None):
+            raise UserError(
+                f"{path} is not a whole {packed} file ({error}). Copy or compress it again."
+            ) from None
+        raise UserError(
+            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the path."
+        ) from None
 
 
 def _not_text(path: str, number: int, cause: str) -> UserError:
     return UserError(
         f"{path}, line {number}: {cause}. Convert Latin-1 or UTF-16 with iconv, save a workbook as "
-        "CSV UTF-8, and end a gzip file's name in .gz."
+        f"CSV UTF-8, and end a compressed file's name in {' or '.join(_UNPACK)}."
     )

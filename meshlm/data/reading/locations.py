@@ -7,7 +7,7 @@ import io
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
 from etils import epath
 
@@ -52,24 +52,27 @@ def file_size(path: str) -> int:
 
 
 @contextlib.contextmanager
-def open_bytes(path: str) -> Iterator[IO[bytes]]:
+def open_bytes(path: str) -> Iterator[io.BufferedReader]:
     """Opens a file or an object for reading."""
-    if is_url(path):
-        with as_path(path).open("rb") as stored:
-            yield io.BufferedReader(_RawReader(stored), 1 << 20)
-    else:
-        with open(path, "rb") as file:
-            yield file
+    with as_path(path).open("rb") if is_url(path) else open(path, "rb", buffering=0) as stored:
+        yield io.BufferedReader(_RawReader(stored), 1 << 20)
 
 
 class _RawReader(io.RawIOBase):
-    """TensorFlow's files, which epath can return, lack methods that gzip and the text decoder need."""
+    """TensorFlow's files, which epath can return, lack methods that the decoders need."""
 
     def __init__(self, file: Any):
         self._file = file
 
     def readable(self) -> bool:
         return True
+
+    def seekable(self) -> bool:
+        return self._file.seekable()
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._file.seek(offset, whence)
+        return self._file.tell()
 
     def readinto(self, buffer: Any) -> int:
         data = self._file.read(len(buffer))

@@ -2,40 +2,16 @@
 
 import dataclasses
 import itertools
-import json
-import re
 from collections.abc import Iterator
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-from meshlm.data.reading.lines import read_document, read_lines, read_plain_lines, warn_once
-from meshlm.data.reading.tables import Columns, read_table
-from meshlm.errors import UserError, suggestion
-
-# Python's own limit depends on its version and on the depth of the caller.
-MAX_JSON_DEPTH = 100
+from meshlm.data.reading.lines import read_document, read_lines, read_plain_lines
+from meshlm.data.reading.notes import note
+from meshlm.data.reading.records import as_text, field, read_records
+from meshlm.data.reading.tables import Table
+from meshlm.errors import UserError
 
 ONE_TEXT_A_LINE = "Save the texts alone, one on each line."
-
-_INPUT = re.compile(r"(inputs?|sources?|src)([ _]?text)?", re.IGNORECASE)
-_TARGET = re.compile(r"(targets?|outputs?|tgt|trg)([ _]?text)?", re.IGNORECASE)
-_COLUMN_WORD = (
-    "(?:input|target|source|output|src|tgt|trg|text|label|question|answer|prompt|completion|response|"
-    "instruction|sentence|translation|summary|article|highlight|document|reference|original|column|"
-    "english|german|french|spanish|italian|portuguese|dutch|russian|czech|polish|romanian|turkish|arabic|"
-    "hindi|chinese|japanese|korean|deutsch|englisch|français|anglais|español|inglés)s?"
-)
-_LANGUAGE_CODE = "(?:en|de|fr|es|it|pt|nl|ru|cs|pl|ro|tr|ar|zh|ja|ko|eng|deu|fra|spa)"
-_COLUMN_NAME = re.compile(
-    rf"(?:{_COLUMN_WORD}|{_LANGUAGE_CODE})(?:[ _-]?(?:{_COLUMN_WORD}|{_LANGUAGE_CODE}|\d))?", re.IGNORECASE
-)
-_PAIR = Columns(
-    source="TsvFiles",
-    first="input",
-    second="target",
-    is_header=lambda first, second: _COLUMN_NAME.fullmatch(first) and _COLUMN_NAME.fullmatch(second),
-    is_swapped=lambda first, second: _TARGET.fullmatch(first) and _INPUT.fullmatch(second),
-    refuse_more="use JsonLinesFiles",
-)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -99,28 +75,41 @@ class TextFiles:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TsvFiles:
-    """Lines of input, tab, target, in which quotes are text. A file named `.csv` is read as CSV.
+    """Lines of input, tab, target, in which quotes are text. Or a `.csv`, `.parquet` or `.arrow` file.
 
     Attributes:
-        header: whether each file's first row names the columns. None means that it does not, but a row
-            that looks like a header or a title is an error.
+        input_column, target_column: their names in each file's header. Rows above that are a title, and
+            other columns are ignored. Unset, a header with `input` and `target` is found by itself.
+        header: True takes the names from the first training file's first two columns. False says that there
+            is no header, whatever the first row looks like.
     """
 
+    input_column: str | None = None
+    target_column: str | None = None
     header: bool | None = None
+
+    def __post_init__(self) -> None:
+        _ = self.table
 
     @property
     def paired(self) -> bool:
         return True
 
+    @property
+    def table(self) -> Table:
+        options = ("TsvFiles.input_column", "TsvFiles.target_column")
+        usual = ("input inputs source src", "target targets output tgt")
+        return Table(options, (self.input_column, self.target_column), usual, self.header)
+
     def read(self, path: str) -> Iterator[Example | None]:
         warned = False
-        for row in read_table(path, _PAIR, self.header):
+        for row in self.table.read(path):
             if row is None:
                 yield None
                 continue
             inputs, target = row.cells[:2]
             if not warned and (warned := not (inputs.strip() and target.strip())):
-                warn_once(
+                note(
                     f"{path}, line {row.line}: a row with an empty input or target is read as an example. "
                     "Remove such rows if they are notes or gaps."
                 )
@@ -129,7 +118,9 @@ class TsvFiles:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JsonLinesFiles:
-    """One JSON object a line.
+    """One JSON object a line, or the rows of a `.parquet` or `.arrow` file.
+
+    A field may be a path, such as "translation.en" or "messages.0.content". A number is read as its digits.
 
     Attributes:
         input_field: the input's field, or None for plain text.
@@ -147,68 +138,26 @@ class JsonLinesFiles:
         return self.input_field is not None
 
     def read(self, path: str) -> Iterator[Example | None]:
-        for number, line in enumerate(read_lines(path), 1):
-            if not line.strip():
+        for number, record in read_records(path, list(filter(None, (self.input_field, self.target_field)))):
+            if record is None:
                 yield None
                 continue
             try:
-                inputs, targets = self._parse(line)
+                name = self.input_field
+                inputs = (
+                    None if name is None else as_text(field(record, name, "JsonLinesFiles.input_field"), name)
+                )
+                found = field(record, self.target_field, "JsonLinesFiles.target_field")
+                several = (
+                    found if isinstance(found, list) and found and not isinstance(found[0], dict) else [found]
+                )
+                targets = tuple(as_text(each, self.target_field) for each in several)
             except UserError as error:
                 raise UserError(f"{path}, line {number}: {error}") from None
             if self.separate_targets or inputs is None:
                 yield from (Example(inputs, (target,), number) for target in targets)
             else:
                 yield Example(inputs, targets, number)
-
-    def _parse(self, line: str) -> tuple[str | None, tuple[str, ...]]:
-        try:
-            record = json.loads(line)
-            too_deep = line.count("[") + line.count("{") > MAX_JSON_DEPTH and _is_too_deep(record)
-        except ValueError as error:
-            cause = str(error).replace("line 1 ", "")
-            raise UserError(f"not JSON ({cause}). Write one whole object on each line.") from None
-        except RecursionError:
-            too_deep = True
-        if too_deep:
-            raise UserError(f"JSON nested over {MAX_JSON_DEPTH} levels deep, the limit. Flatten the object.")
-        if not isinstance(record, dict):
-            raise UserError(f"{line[:60]!r} is not a JSON object. Write one object on each line.")
-        inputs = None
-        if self.input_field is not None:
-            inputs = _text(_field(record, self.input_field, "input_field"), self.input_field)
-        targets = _field(record, self.target_field, "target_field")
-        if not isinstance(targets, list) or not targets:
-            targets = [targets]
-        return inputs, tuple(_text(target, self.target_field) for target in targets)
-
-
-def _is_too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        containers = (each for each in level if isinstance(each, dict | list))
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
-    return any(isinstance(each, dict | list) for each in level)
-
-
-def _field(record: dict[str, Any], name: str, option: str) -> object:
-    if name not in record:
-        raise UserError(
-            f"no field {name!r} among {list(record)[:10]}. "
-            f"Add it, or set JsonLinesFiles.{option}.{suggestion(name, record)}"
-        )
-    return record[name]
-
-
-def _text(value: object, name: str) -> str:
-    if not isinstance(value, str):
-        raise UserError(f"field {name!r} holds {repr(value)[:60]}, which is not text. Make it a string.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(
-            f"field {name!r} holds {value[error.start]!r}, half of a surrogate pair. Remove or complete it."
-        ) from None
-    return value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -246,6 +195,6 @@ class ParallelFiles:
                 counts = [sum(1 for _ in read_lines(side)) for side in paths]
                 raise UserError(
                     f"{paths[0]} has {counts[0]:,} lines but {paths[1]} has {counts[1]:,}. Parallel files "
-                    "must match line for line: look for a title, blank lines and stray carriage returns."
+                    "must match line for line: look for a title and for blank lines."
                 )
             yield Example(inputs, (target,), number)

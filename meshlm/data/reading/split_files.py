@@ -5,9 +5,10 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 
+from meshlm.data.holdout import Holdout
 from meshlm.data.reading.locations import find_files, is_absolute, is_file, is_folder, within
 from meshlm.data.reading.sources import Source
-from meshlm.data.reading.splits import FileShard, Holdout, Split, suffixes_of
+from meshlm.data.reading.splits import FileShard, Split, suffixes_of
 from meshlm.errors import UserError
 
 
@@ -24,15 +25,20 @@ class SplitFiles:
 
     def find(self, holdout: Holdout | None) -> tuple[Split, list[range]]:
         """Returns the split, and the places of each name's shards in it."""
+        found = self.paths()
+        shards = [FileShard(self.source, path) for paths in found for path in paths]
+        bounds = itertools.pairwise(itertools.accumulate(map(len, found), initial=0))
+        return Split(self.source, shards, self.setting, holdout), list(itertools.starmap(range, bounds))
+
+    def paths(self) -> list[list[str]]:
+        """Those that each name stands for."""
         folder, suffixes = self._data_folder(), suffixes_of(self.source)
         found = []
         for name in self.names:
             if name in self.stand_ins and not is_file(within(folder, name + suffixes[0])):
                 name = self.stand_ins[name]
             found.append(find_files(name, folder=folder, suffixes=suffixes, setting=self.setting))
-        shards = [FileShard(self.source, path) for paths in found for path in paths]
-        bounds = itertools.pairwise(itertools.accumulate(map(len, found), initial=0))
-        return Split(self.source, shards, self.setting, holdout), list(itertools.starmap(range, bounds))
+        return found
 
     def _data_folder(self) -> str:
         if all(map(is_absolute, self.names)):

@@ -1,29 +1,20 @@
 """The raw examples of one split: its shards, less or only the examples that are held out."""
 
 import dataclasses
-import inspect
-import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from meshlm.data.cache.keys import settings_key
 from meshlm.data.cache.storage import cached_folder, file_digest
-from meshlm.data.randomness import Permutation, random_key
+from meshlm.data.holdout import Census, Holdout
 from meshlm.data.reading.lines import extension
 from meshlm.data.reading.locations import file_size
 from meshlm.data.reading.sources import Example, Source
 from meshlm.errors import UserError
-
-
-@dataclasses.dataclass(frozen=True)
-class Holdout:
-    """A `fraction` of the examples, from the end or from all over, and the `side` of it to read."""
-
-    fraction: float
-    from_end: bool
-    side: Literal["kept", "held"]
+from meshlm.formats import MODEL_FOLDER
 
 
 class Shard(Protocol):
@@ -78,6 +69,7 @@ class Split:
 
     Attributes:
         only: the shards to read, if not all. What is held out is still decided over all of them.
+        version: `Problem.format_version`.
     """
 
     source: Source | ShardedSource
@@ -85,8 +77,9 @@ class Split:
     setting: str
     holdout: Holdout | None = None
     only: range | None = None
-    # The examples in each shard, once they are known. Narrowed splits share the list.
-    _counts: list[int] = dataclasses.field(default_factory=list, repr=False, compare=False)
+    version: int = MODEL_FOLDER.version
+    # Narrowed splits share the list.
+    _known: list[Census] = dataclasses.field(default_factory=list, repr=False, compare=False)
 
     @property
     def numbers(self) -> range:
@@ -121,8 +114,9 @@ class Split:
         return cached_folder(kind, [content, options], build_and_check)
 
     def content_key(self) -> object:
-        holdout = self.holdout and [*dataclasses.astuple(self.holdout), *self._place()]
-        return [settings_key(self.source), [self.shards[number].key() for number in self.numbers], holdout]
+        holdout = self.holdout and [*self.holdout.key(self._census), *self._place()]
+        key = [settings_key(self.source), [self.shards[number].key() for number in self.numbers], holdout]
+        return key if self.version == 1 else [*key, self.version]
 
     def read(self) -> Iterator[tuple[str, Example | None]]:
         """Yields each example with its file's path, and None for each blank line that is skipped."""
@@ -135,33 +129,21 @@ class Split:
                 yield path, example
 
     def _held_out(self) -> np.ndarray:
-        """Returns whether each example from the first shard on is held out. Only their number decides it."""
+        """Returns whether each example from the first shard on is held out."""
         assert self.holdout is not None and self.numbers.step == 1
-        first, total = self._place()
-        if total < 2:
-            raise UserError(
-                f"{self.describe()} has one example, so none can be held out for validation. "
-                "Set validation_file, or Problem.holdout = 0."
-            )
-        last = np.arange(total - min(max(round(total * self.holdout.fraction), 1), total - 1), total)
-        held = np.zeros(total, bool)
-        held[last if self.holdout.from_end else Permutation(total, random_key("holdout"))[last]] = True
-        return held[first:]
+        return self.holdout.choose(self._census.keys, self.describe())[self._place()[0] :]
 
     def _place(self) -> tuple[int, int]:
         """The examples in the shards before its first, and in all."""
-        if not self._counts:
-            self._counts.extend(self._count_examples())
-        return sum(self._counts[: self.numbers[0]]), sum(self._counts)
+        return sum(self._census.counts[: self.numbers[0]]), sum(self._census.counts)
 
-    def _count_examples(self) -> list[int]:
-
-        def write_counts(folder: Path) -> None:
-            counts = [sum(example is not None for example in shard.read()) for shard in self.shards]
-            (folder / "counts").write_text(json.dumps(counts))
-
-        whole = dataclasses.replace(self, holdout=None, only=None)
-        return json.loads((whole.cached("shard_counts", None, write_counts) / "counts").read_text())
+    @property
+    def _census(self) -> Census:
+        assert self.holdout is not None
+        if not self._known:
+            whole = dataclasses.replace(self, holdout=None, only=None)
+            self._known.append(self.holdout.census(whole.cached, [shard.read for shard in self.shards]))
+        return self._known[0]
 
     def _read_all(self) -> Iterator[tuple[str, Example | None]]:
         paired, labelled = self.source.paired, is_labelled(self.source)
@@ -199,27 +181,3 @@ def is_labelled(source: object) -> bool:
 
 def suffixes_of(source: Source) -> tuple[str, ...]:
     return tuple(getattr(source, "suffixes", ("",)))
-
-
-def settings_key(component: object) -> list[str]:
-    """Returns what identifies a source or recipe in a cache key: its class, its settings, and its code.
-
-    The code matters while a researcher is editing it. The cache's format version covers meshlm's own, and
-    settings at their defaults are left out, so that a release can add one and keep its users' caches.
-    """
-    kind, settings = type(component), repr(component)
-    if hasattr(component, "__dict__"):
-        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-        defaults = {field.name: repr(field.default) for field in fields}
-        settings = repr(
-            sorted(each for each in vars(component).items() if repr(each[1]) != defaults.get(each[0]))
-        )
-    key = [kind.__qualname__, settings]
-    for base in kind.__mro__:
-        if base.__module__.partition(".")[0] not in ("meshlm", "builtins", "typing", "abc"):
-            try:
-                key.append(inspect.getsource(base))
-            except (OSError, TypeError):  # Classes typed at a prompt have no file, but do have bytecode.
-                methods = filter(inspect.isfunction, vars(base).values())
-                key += [repr((method.__code__.co_code, method.__code__.co_consts)) for method in methods]
-    return key

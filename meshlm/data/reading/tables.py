@@ -1,206 +1,208 @@
-"""The rows of a table of two columns: tab-separated text, or a spreadsheet's CSV."""
+"""Two columns of a table, by name or by position: tab-separated text, CSV, Parquet or Arrow."""
 
 import csv
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshlm.data.reading import lines
-from meshlm.data.reading.lines import extension, read_lines, warn_once
+from meshlm.data.reading.lines import COLUMNAR, extension, read_lines
+from meshlm.data.reading.notes import note
+from meshlm.data.reading.records import as_text, read_records
 from meshlm.errors import UserError
 
 _DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon"}
-_QUOTED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)*+"')
-_NAME = re.compile(r"[^\W\d]\w*(?:[ -]\w+)?")
-# A file's delimiter and header are judged by this many rows.
-_SAMPLE = 100
+_SPREADSHEET_QUOTES = re.compile(r'(?:^|\t)"(?:[^"\t]*(?:""|,))+[^"\t]*"(?:\t|$)|^"[^"]*"(?:\t"[^"]*")+$')
+_NAME = re.compile(r"[^\W\d][\w-]*(?: \d| text)?")
+_SAMPLE = 100  # A file's delimiter and header are found in this many rows.
 
 
 class Row(NamedTuple):
-    """Two cells or more, and the line on which they begin."""
+    """Cells, and the line on which they begin."""
 
     line: int
     cells: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
-class Columns:
-    """What a source expects of a table.
+class Table:
+    """How a source reads tables.
 
     Attributes:
-        source: the class whose `header` option messages name.
-        first: what the first column holds.
-        second: what the second holds.
-        is_header: whether a row's first two cells name columns.
-        is_swapped: whether a header's first two cells name them in the other order.
-        refuse_more: advice on further columns, or None if they are allowed.
+        options: the gin names of the two columns' settings, such as "TsvFiles.input_column".
+        names: their values.
+        usual: for each, names that are taken for it where it is unset.
+        keeps_more: whether further columns follow the two.
     """
 
-    source: str
-    first: str
-    second: str
-    is_header: Callable[[str, str], object]
-    is_swapped: Callable[[str, str], object]
-    refuse_more: str | None
+    options: tuple[str, str]
+    names: tuple[str | None, str | None]
+    usual: tuple[str, str]
+    header: bool | None
+    keeps_more: bool = False
 
-
-def read_table(path: str, columns: Columns, header: bool | None) -> Iterator[Row | None]:
-    """Yields the rows after any header, and None for each empty one."""
-    is_csv = extension(path) == ".csv"
-    delimiter = _find_delimiter(path) if is_csv else "\t"
-    rows = _csv_rows(path, delimiter) if is_csv else _tsv_rows(path)
-    names: list[str] | None = None
-    start: list[Row] = []
-    for row in rows:
-        if not any(map(str.strip, row.cells)):
-            yield None
-            continue
-        if len(row.cells) != 2:
-            _check_width(path, row, columns, delimiter, is_csv)
-        if len(start) < _SAMPLE and header is not False:
-            start.append(Row(row.line, [cell[:200] for cell in row.cells[:2]]))
-            _check_start(path, start, columns, bool(header))
-        if header and names is None:
-            names = row.cells
-        elif row.cells == names:
-            raise UserError(f"{path}, line {row.line}: the header comes again. Remove this row.")
-        else:
-            yield row
-    if header is None:
-        _warn_of_unknown_header(path, start, columns)
-
-
-def _tsv_rows(path: str) -> Iterator[Row]:
-    warned = False
-    for number, line in enumerate(read_lines(path), 1):
-        cells = line.split("\t")
-        if not warned and '"' in line and (warned := _quoted_by_spreadsheet(cells, first=number <= 2)):
-            warn_once(
-                f"{path}, line {number}: quotes are kept as text, but these look like a spreadsheet's. "
-                "If they are, save the sheet as CSV, with a name that ends in .csv."
+    def __post_init__(self) -> None:
+        if any(self.names) and (self.header is False or len({_bare(x or "") for x in self.names} - {""}) < 2):
+            raise UserError(
+                f"Set {' and '.join(self.options)} to two names in the header, and unset `header`."
             )
-        yield Row(number, cells)
+
+    def columns(self, path: str) -> tuple[str, str] | None:
+        """The names of the two columns that are read from a file, if it has a header."""
+        top, places = self._find_header(path, list(itertools.islice(_filled(_rows(path)), _SAMPLE)))
+        return top and (top.cells[places[0]].strip(), top.cells[places[1]].strip())
+
+    def read(self, path: str) -> Iterator[Row | None]:
+        """Yields the two columns of the rows after any header, and None for each empty row."""
+        top, places = self._find_header(path, list(itertools.islice(_filled(_rows(path)), _SAMPLE)))
+        width = len(top.cells) if top else 2
+        for row in _rows(path):
+            if not any(map(str.strip, row.cells)):
+                yield None
+            elif top is None or row.line > top.line:
+                # Spreadsheets add empty columns, and drop them.
+                spare = not self.keeps_more and any(map(str.strip, row.cells[width:]))
+                if spare or len(row.cells) <= max(places):
+                    raise self._misshapen(path, row, width)
+                if top and row.cells == top.cells:
+                    raise UserError(f"{path}, line {row.line}: the header comes again. Remove this row.")
+                more = row.cells[max(places) + 1 :] if self.keeps_more else []
+                yield Row(row.line, [row.cells[places[0]], row.cells[places[1]], *more])
+
+    def _find_header(self, path: str, start: Sequence[Row]) -> tuple[Row | None, Sequence[int]]:
+        """Rows above the one that has the names are a title."""
+        if not start or (self.header is False and extension(path) not in COLUMNAR):
+            return None, (0, 1)
+        wanted = [[_bare(x)] if x else usual.split() for x, usual in zip(self.names, self.usual, strict=True)]
+        for row in start[: _SAMPLE if any(self.names) else 5]:
+            found = [[i for i, cell in enumerate(row.cells) if _bare(cell) in names] for names in wanted]
+            if all(found) and max(map(len, found)) > 1:
+                raise UserError(f"{path}, line {row.line}: several of {row.cells} fit. {self.advice}")
+            if all(found) and row.cells[found[0][0]].startswith('"'):
+                raise UserError(
+                    f"{path}, line {row.line}: the cells are quoted. End the file's name in .csv."
+                )
+            if all(found):
+                return row, [places[0] for places in found]
+        first = next((row for row in start if sum(map(bool, map(str.strip, row.cells))) > 1), start[0])
+        place, shown = f"{path}, line {first.line}", [cell[:60] for cell in first.cells[:10]]
+        if any(self.names):
+            raise UserError(
+                f"{place}: {shown} lacks the columns {list(self.names)}. Give it a header with them."
+            )
+        if self.header or extension(path) in COLUMNAR:
+            if len(first.cells) < 2 or (any(map(str.strip, first.cells[2:])) and not self.keeps_more):
+                raise UserError(f"{place}: it is unclear which of {shown} to read. {self.advice}")
+            if any(len(cell.split()) > 3 or cell.strip().endswith(".") for cell in first.cells[:2]):
+                note(f"{place}: {shown} is skipped as a header. If it is an example, add a header above it.")
+            return first, (0, 1)
+        if (title := first is not start[0] and len(start[0].cells) > 1) or _looks_like_header(start):
+            kind, source = "title" if title else "header", self.options[0].partition(".")[0]
+            raise UserError(
+                f"{path}, line {start[0].line}: {start[0].cells[0][:60]!r} looks like a {kind}. "
+                f"{self.advice} If it is an example, pass --gin.{source}.header=False."
+            )
+        return None, (0, 1)
+
+    @property
+    def advice(self) -> str:
+        return f"Name the columns with {' and '.join(f'--gin.{each}=NAME' for each in self.options)}."
+
+    def _misshapen(self, path: str, row: Row, width: int) -> UserError:
+        is_csv = extension(path) == ".csv"
+        name = _DELIMITERS[_find_dialect(path)[0] if is_csv else "\t"]
+        cause = f"{len(row.cells)} columns, where there should be {width}"
+        cause = f"no {name} in {row.cells[0][:60]!r}" if len(row.cells) == 1 else cause
+        fix = (
+            f"Remove titles, and quote cells that hold a {name}"
+            if is_csv
+            else "Remove titles. For CSV, or cells with line breaks, use a .csv file"
+        )
+        return UserError(
+            f"{path}, line {row.line}: {cause}. {fix}. With a header, other columns may stay. " + self.advice
+        )
 
 
-def _quoted_by_spreadsheet(cells: Sequence[str], first: bool) -> bool:
-    """Spreadsheets quote a cell that holds a quote or a comma, and some quote every cell from the start."""
-    quoted = [cell[1:-1] for cell in cells if _QUOTED_CELL.fullmatch(cell)]
-    return any('"' in cell or "," in cell for cell in quoted) or (first and len(quoted) == len(cells))
+def _bare(name: str) -> str:
+    return name.strip(' "#*:\xa0').casefold()
 
 
-def _csv_reader(texts: Iterable[str], delimiter: str) -> Iterator[Row]:
-    """Raises `csv.Error` with the line on which the bad row begins as its last argument."""
+def _filled(rows: Iterator[Row]) -> Iterator[Row]:
+    return (row for row in rows if any(map(str.strip, row.cells)))
+
+
+def _looks_like_header(start: Sequence[Row]) -> bool:
+    """Whether the first row has single words, of which neither comes again, above a column of phrases."""
+    rest = list(zip(*(row.cells[:2] for row in start[1:]), strict=False))
+    pairs = zip(map(_bare, start[0].cells), rest, strict=False)
+    if len(start) < 4 or not all(_NAME.fullmatch(x) and x not in map(_bare, column) for x, column in pairs):
+        return False
+    return any(sum(" " in x.strip() for x in column) > 0.8 * len(column) for column in rest)
+
+
+def _rows(path: str) -> Iterator[Row]:
+    if extension(path) == ".csv":
+        yield from _csv_rows(path, *_find_dialect(path))
+    elif extension(path) in COLUMNAR:
+        for number, record in read_records(path):
+            assert record is not None
+            yield from [Row(0, list(record))] * (number == 1)
+            scalars = (x if isinstance(x, str | int | float) and x == x else "" for x in record.values())
+            yield Row(number, [as_text(x, "") for x in scalars])
+    else:
+        quoted = False
+        for number, line in enumerate(read_lines(path), 1):
+            if not quoted and '"' in line and (quoted := bool(_SPREADSHEET_QUOTES.search(line[:10_000]))):
+                note(
+                    f"{path}, line {number}: quotes are kept as text, but these look like a spreadsheet's. "
+                    "If they are, save the sheet as CSV, with a name that ends in .csv."
+                )
+            yield Row(number, line.split("\t"))
+
+
+class _NotCsv(UserError): ...
+
+
+def _csv_rows(path: str, delimiter: str, spaced: bool = True) -> Iterator[Row]:
     # The module's limit is global, and by default less than a long article.
     csv.field_size_limit(max(csv.field_size_limit(), lines.MAX_CHARACTERS))
-    reader, number = csv.reader((text + "\n" for text in texts), delimiter=delimiter, strict=True), 1
+    texts = (text + "\n" for text in read_lines(path))
+    reader, number = csv.reader(texts, delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
     try:
         for cells in reader:
             yield Row(number, cells)
             number = reader.line_num + 1
     except csv.Error as error:
-        raise csv.Error(str(error), number) from None
-
-
-def _csv_rows(path: str, delimiter: str) -> Iterator[Row]:
-    try:
-        yield from _csv_reader(read_lines(path), delimiter)
-    except csv.Error as error:
-        cause, number = error.args
-        raise UserError(
-            f"{path}, line {number}: not CSV ({cause}). Close each quoted cell and double the quotes inside "
+        raise _NotCsv(
+            f"{path}, line {number}: not CSV ({error}). Close each quoted cell and double the quotes inside "
             "it. If this is tab-separated text whose quotes are text, end its name in .tsv."
         ) from None
 
 
-def _find_delimiter(path: str) -> str:
-    """The one that splits the most rows, and splits them evenly. `csv.Sniffer` is misled by prose."""
-    fits = {delimiter: _fit(path, delimiter) for delimiter in _DELIMITERS}
-    best = [delimiter for delimiter, fit in fits.items() if fit == max(fits.values())]
-    if not fits[best[0]][0]:
-        return ","
+def _find_dialect(path: str) -> tuple[str, bool]:
+    """The delimiter that splits the most rows, and evenly. And whether it has a space after it in every row.
+
+    `csv.Sniffer` is misled by prose.
+    """
+
+    def sample(delimiter: str, spaced: bool) -> Iterator[list[str]]:
+        try:
+            yield from (
+                row.cells for row in itertools.islice(_filled(_csv_rows(path, delimiter, spaced)), _SAMPLE)
+            )
+        except _NotCsv:
+            yield []
+
+    widths = {each: list(map(len, sample(each, True))) for each in _DELIMITERS}
+    fits = {each: (sum(x > 1 for x in found), len(set(found)) == 1) for each, found in widths.items()}
+    best = [each for each, fit in fits.items() if fit == max(fits.values()) and fit[0]] or [","]
     if best == [",", ";"]:
         raise UserError(
             f"{path}: its rows can be split at commas or at semicolons. Save it with every cell quoted, or "
             "as tab-separated text."
         )
-    return best[0]
-
-
-def _fit(path: str, delimiter: str) -> tuple[int, bool]:
-    widths = []
-    try:
-        filled = (row for row in _csv_reader(read_lines(path), delimiter) if any(map(str.strip, row.cells)))
-        for row in itertools.islice(filled, _SAMPLE):
-            widths.append(len(row.cells))
-    except csv.Error:
-        widths.append(0)
-    return sum(width > 1 for width in widths), len(set(widths)) == 1
-
-
-def _check_width(path: str, row: Row, columns: Columns, delimiter: str, is_csv: bool) -> None:
-    place, name = f"{path}, line {row.line}", _DELIMITERS[delimiter]
-    if len(row.cells) == 1:
-        advice = "" if is_csv else " For CSV, or cells with line breaks, use a file named .csv."
-        raise UserError(
-            f"{place}: no {name} in {row.cells[0][:60]!r}. Each row must be {columns.first}, {name}, "
-            f"{columns.second}. Remove titles and notes.{advice}"
-        )
-    if columns.refuse_more and any(map(str.strip, row.cells[2:])):  # Spreadsheets add empty columns.
-        fix = f"Remove the others and quote cells that hold a {name}" if is_csv else "Remove the other tabs"
-        raise UserError(
-            f"{place}: {len(row.cells)} columns, where {columns.first} and {columns.second} make 2. "
-            f"{fix}, or {columns.refuse_more}."
-        )
-
-
-def _check_start(path: str, start: Sequence[Row], columns: Columns, header: bool) -> None:
-    """Refuses the last of a file's first rows if it is a title, or a header that would become an example."""
-    row, option = start[-1], f"{columns.source}.header"
-    place, shown = f"{path}, line {row.line}", [cell[:60] for cell in row.cells]
-    if len(start) == 1 and not row.cells[1].strip():
-        otherwise = "name both columns" if header else f"set {option} = False if it is an example"
-        raise UserError(
-            f"{place}: {shown[0]!r} has no {columns.second}, so it looks like a title. Remove it, or "
-            f"{otherwise}."
-        )
-    if len(start) == 1 and header:
-        if columns.is_swapped(*_bare(row)):
-            raise UserError(
-                f"{place}: the header {shown} has the {columns.second} first, but columns are read by "
-                f"position. Put the {columns.first} first."
-            )
-        if not columns.is_header(*_bare(row)):
-            warn_once(
-                f"{place}: {shown} is skipped as a header. {option} = True holds for the files of every "
-                "split, so if this is an example, add a header above it."
-            )
-        return
-    # Titles can come before a header, so look a little beyond the first row until one is found.
-    found = header and columns.is_header(*_bare(start[0]))
-    if len(start) <= 5 and not found and columns.is_header(*_bare(row)):
-        fix = "If it is one, pass" if len(start) == 1 else "Make it the first row and pass"
-        raise UserError(
-            f"{place}: {shown} looks like a header. {fix} --gin.{option}=True, and give every file one. "
-            f"If it is an example, pass --gin.{option}=False."
-        )
-
-
-def _bare(row: Row) -> list[str]:
-    return [cell.strip(' "#*:') for cell in row.cells]
-
-
-def _warn_of_unknown_header(path: str, start: Sequence[Row], columns: Columns) -> None:
-    """No list has every column name. But a word or two above nothing but sentences is probably one."""
-    if len(start) < 4 or not all(map(_NAME.fullmatch, _bare(start[0]))):
-        return
-    if any(row.cells[1] == start[0].cells[1] for row in start[1:]):  # A label, then.
-        return
-    for name, *cells in zip(*(row.cells for row in start), strict=True):
-        if all(len(cell.split()) > 2 for cell in cells):
-            warn_once(
-                f"{path}, line {start[0].line}: this row is read as an example, but {name!r} may name a "
-                f"column. Set {columns.source}.header to True if it does, and to False if not."
-            )
-            return
+    # A cell that had to be quoted shows nothing.
+    bare = [row[1] for row in sample(best[0], False) if len(row) > 1 and not {best[0], '"', "\n"} & {*row[1]}]
+    return best[0], all(cell[:1] in ("", " ") for cell in bare)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from meshlm.data.reading.labelled import attribute_number
+from meshlm.data.attribute_names import attribute_number
 from meshlm.data.transfer.pseudo_pairs import PseudoPairs
 from meshlm.data.transfer.sentence_noise import SentenceNoise
 from meshlm.data.vocabularies.saved import Vocabularies

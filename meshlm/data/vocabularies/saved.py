@@ -20,7 +20,7 @@ from meshlm.data.vocabularies.vocabulary import (
 from meshlm.errors import UserError
 from meshlm.formats import VOCABULARY, NewerFormat
 
-_ATTRIBUTES_FILE = "attributes.json"
+_ATTRIBUTES_FILE, _NO_SEPARATOR_FILE = "attributes.json", "no_separator.txt"
 _KINDS: dict[str, Any] = {
     kind.kind: kind
     for kind in (
@@ -59,12 +59,14 @@ def load_vocabulary(folder: str | os.PathLike[str]) -> Vocabulary:
 class Vocabularies:
     """The vocabularies of inputs and of targets. Give the same one twice to share it, or for plain text.
 
-    A model of labelled sentences also knows the names of their `attributes`.
+    A model of labelled sentences also knows the names of their `attributes`. `separator` is False for
+    a model that was pretrained on running text, in which a target simply continues its input.
     """
 
     inputs: Vocabulary
     targets: Vocabulary
     attributes: tuple[str, ...] = ()
+    separator: bool = dataclasses.field(default=True, compare=False)
 
     @property
     def shared(self) -> bool:
@@ -86,6 +88,12 @@ class Vocabularies:
             (path / _ATTRIBUTES_FILE).write_text(json.dumps(self.attributes) + "\n")
         else:
             (path / _ATTRIBUTES_FILE).unlink(missing_ok=True)
+        if self.separator:
+            (path / _NO_SEPARATOR_FILE).unlink(missing_ok=True)
+        else:
+            (path / _NO_SEPARATOR_FILE).write_text(
+                "A target continues its input, with no EOS between them.\n"
+            )
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Vocabularies":
@@ -97,4 +105,5 @@ class Vocabularies:
             attributes = tuple(json.loads(names.read_bytes())) if names.exists() else ()
         except (ValueError, TypeError) as error:
             raise UserError(f"{names} is damaged ({error}). Restore it from a copy.") from None
-        return cls(load_vocabulary(path / "inputs") if separate else targets, targets, attributes)
+        inputs = load_vocabulary(path / "inputs") if separate else targets
+        return cls(inputs, targets, attributes, not (path / _NO_SEPARATOR_FILE).exists())

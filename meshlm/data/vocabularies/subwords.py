@@ -5,7 +5,7 @@ import json
 import os
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from meshlm.data.ragged import Ragged
@@ -15,6 +15,8 @@ from meshlm.errors import UserError
 
 # SentencePiece writes a space as the first of these, and never makes a piece of the second.
 _SPACE_MARK, _RESERVED_MARK = "\u2581", "\u2585"
+
+_PADDING_OR_BOS = re.compile(r"\W*(meshlm )?(pad(ding)?|bos|s|(begin|start)_?of_?text)\W*", re.IGNORECASE)
 
 # The trainer holds its text in memory many times over, so it gets a sample of this many characters.
 _SAMPLE_CHARACTERS = 20_000_000
@@ -42,7 +44,7 @@ class SentencePieceVocabulary(Vocabulary):
     def __init__(self, model: bytes, *, extra_ids: int = 0, lossless: bool = False):
         import sentencepiece
 
-        self._serialized, self._lossless = model, lossless
+        self._serialized, self.lossless = model, lossless
         self._processor = sentencepiece.SentencePieceProcessor()
         try:
             self._processor.load_from_serialized_proto(model)
@@ -51,6 +53,8 @@ class SentencePieceVocabulary(Vocabulary):
         self.eos_id, self.unknown_id = self._processor.eos_id(), self._processor.unk_id()
         if self.eos_id < 0:
             raise UserError("This SentencePiece model has no EOS. Train it with an eos_id of 0 or more.")
+        if not lossless:
+            self.end_marker = self._processor.id_to_piece(self.eos_id)
         self._extra = ExtraIds(self._processor.get_piece_size(), extra_ids)
         self.sentinel_ids = self._extra.ids
         self.size = self._processor.get_piece_size() + extra_ids
@@ -106,7 +110,7 @@ class SentencePieceVocabulary(Vocabulary):
         return self._extra.encode(text, self._encode_plain)
 
     def _encode_plain(self, text: str) -> list[int]:
-        if not (self._lossless and _SPACE_MARK in text):
+        if not (self.lossless and _SPACE_MARK in text):
             return self._processor.encode(text)
         # The reserved mark always falls back to three bytes, and only the last differs from the space mark's.
         ids = self._processor.encode(text.replace(_SPACE_MARK, _RESERVED_MARK))
@@ -129,6 +133,9 @@ class SentencePieceVocabulary(Vocabulary):
     def decode(self, ids: Iterable[int]) -> str:
         return self._extra.decode(ids, self._processor.decode)
 
+    def alterations(self, texts: Sequence[str], encoded: Ragged) -> Iterator[tuple[str, str]]:
+        return iter(()) if self.lossless else super().alterations(texts, encoded)
+
     def unknown_strings(self, text: str) -> list[str]:
         if self._extra.occur_in(text):
             text = SENTINEL.sub(" ", text)
@@ -136,7 +143,7 @@ class SentencePieceVocabulary(Vocabulary):
         return [piece for token, piece in pieces if token == self.unknown_id]
 
     def _options(self) -> dict[str, Any]:
-        return {"extra_ids": len(self.sentinel_ids), "lossless": self._lossless}
+        return {"extra_ids": len(self.sentinel_ids), "lossless": self.lossless}
 
     def _model(self) -> bytes:
         return self._serialized
@@ -164,7 +171,7 @@ def _sample(texts: Iterable[str]) -> list[str]:
 
 
 class TokenizersVocabulary(Vocabulary):
-    """A Hugging Face `tokenizer.json`. It adds no special tokens, and decodes only sentinels and unknowns."""
+    """A Hugging Face `tokenizer.json`. It adds no special tokens, and hides only padding, BOS and EOS."""
 
     kind = "tokenizers"
     model_file = "tokenizer.json"
@@ -184,13 +191,22 @@ class TokenizersVocabulary(Vocabulary):
         self.size, self.eos_id = max(ids.values(), default=-1) + 1, eos_id
         if not 0 <= eos_id < self.size:
             raise UserError(f"eos_id is {eos_id}, but must be from 0 to below the size, {self.size}.")
-        settings = json.loads(model)["model"]
+        self.end_marker, stored = self._tokenizer.id_to_token(eos_id), json.loads(model)
+        settings = stored["model"]
         self.unknown_id = settings.get("unk_id", ids.get(settings.get("unk_token")))
         while (name := f"<extra_id_{len(self.sentinel_ids)}>") in ids:
             self.sentinel_ids += (ids[name],)
         added = self._tokenizer.get_added_tokens_decoder()
-        special = {token for token, entry in added.items() if entry.special}
-        self._silent = (special - {self.unknown_id, *self.sentinel_ids}) | {eos_id}
+        if eos_id not in added or not added[eos_id].special:
+            self.end_marker = None
+        # The file has no list of roles. But it names its padding, and what it puts around a text.
+        named = {
+            token
+            for token, entry in added.items()
+            if entry.special and _PADDING_OR_BOS.fullmatch(entry.content)
+        }
+        around, padding = self._tokenizer.encode("").ids, (stored.get("padding") or {}).get("pad_id")
+        self._silent = {eos_id, *named, *around, *({padding} & added.keys())}
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], eos_id: int) -> "TokenizersVocabulary":
@@ -208,8 +224,13 @@ class TokenizersVocabulary(Vocabulary):
         return Ragged.from_lists([encoding.ids for encoding in encodings])
 
     def decode(self, ids: Iterable[int]) -> str:
-        shown = [token for token in map(int, ids) if token not in self._silent]
-        return self._tokenizer.decode(shown, skip_special_tokens=False)
+        return self._decode_batch([list(map(int, ids))])[0]
+
+    def _decode_batch(self, runs: list[list[int]]) -> list[str]:
+        shown = [
+            run if self._silent.isdisjoint(run) else [x for x in run if x not in self._silent] for run in runs
+        ]
+        return self._tokenizer.decode_batch(shown, skip_special_tokens=False)
 
     def unknown_strings(self, text: str) -> list[str]:
         encoding = self._tokenizer.encode(text, add_special_tokens=False)

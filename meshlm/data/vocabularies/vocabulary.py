@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from meshlm.data.cache.storage import digest
 from meshlm.data.ragged import Ragged
 from meshlm.data.reading.locations import as_path
-from meshlm.errors import UserError, require_at_least, require_positive
+from meshlm.errors import UserError, require_at_least
 from meshlm.formats import VOCABULARY
 
 DESCRIPTION_FILE = "vocabulary.json"
@@ -30,6 +30,8 @@ class Vocabulary(abc.ABC):
     Attributes:
         unknown_id: the id of text that cannot be written, or None if there is no such id.
         sentinel_ids: the ids of `<extra_id_0>`, `<extra_id_1>` and so on, for span corruption.
+        joiner: what stands between a prompt and its continuation: a space, if no token can continue a word.
+        end_marker: how EOS is written in text that was prepared for this vocabulary, if it is.
     """
 
     kind: ClassVar[str]
@@ -40,6 +42,8 @@ class Vocabulary(abc.ABC):
     eos_id: int
     unknown_id: int | None = None
     sentinel_ids: tuple[int, ...] = ()
+    joiner = ""
+    end_marker: str | None = None
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -56,6 +60,19 @@ class Vocabulary(abc.ABC):
     def unknown_strings(self, text: str) -> list[str]:
         """Returns the parts of `text` that become `unknown_id`."""
         return []
+
+    def token_texts(self, ids: Sequence[int]) -> list[str]:
+        """The text of each id, with any leading space, which decoding drops from a first token."""
+        first = self.encode("0")
+        skipped = len(self.decode(first) + self.joiner)
+        return [text[skipped:] for text in self._decode_batch([[*first, each] for each in ids])]
+
+    def alterations(self, texts: Sequence[str], encoded: Ragged) -> Iterator[tuple[str, str]]:
+        """Yields each text that its ids do not give back, with what they give."""
+        return _differing(zip(texts, self._decode_batch(encoded.as_lists()), strict=True))
+
+    def _decode_batch(self, runs: list[list[int]]) -> list[str]:
+        return list(map(self.decode, runs))
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -89,11 +106,18 @@ class Vocabulary(abc.ABC):
         return f"{type(self).__name__}(size={self.size})"
 
 
-def encode_example(vocabulary: Vocabulary, text: str, limit: int) -> tuple[list[int], bool]:
-    """Returns at most `limit` ids that end in EOS, and whether any of the text was cut off."""
-    require_positive(limit=limit)
-    ids = vocabulary.encode(text)
-    return [*ids[: limit - 1], vocabulary.eos_id], len(ids) >= limit
+class _SplitAtWhiteSpace(Vocabulary):
+    joiner = " "
+
+    def alterations(self, texts: Sequence[str], encoded: Ragged) -> Iterator[tuple[str, str]]:
+        """Unknown words are counted apart."""
+        odd = (text for text in texts if "  " in text or not text.isprintable())
+        return _differing((text, " ".join(text.split())) for text in odd)
+
+
+def _differing(pairs: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """One space at either end is only how some corpora are written."""
+    return ((a, b) for a, b in pairs if a != b and a.removeprefix(" ").removesuffix(" ") != b)
 
 
 class ExtraIds:
@@ -150,6 +174,9 @@ class ByteVocabulary(Vocabulary):
     def decode(self, ids: Iterable[int]) -> str:
         return self._extra.decode(ids, self._decode_plain)
 
+    def alterations(self, texts: Sequence[str], encoded: Ragged) -> Iterator[tuple[str, str]]:
+        return iter(())
+
     def _decode_plain(self, ids: list[int]) -> str:
         encoded = bytes(token - self._FIRST_BYTE for token in ids if token >= self._FIRST_BYTE)
         return encoded.decode(errors="replace")
@@ -180,7 +207,7 @@ class SeqioByteVocabulary(Vocabulary):
         return {"extra_ids": self.size - self._BYTES.stop}
 
 
-class WordVocabulary(Vocabulary):
+class WordVocabulary(_SplitAtWhiteSpace):
     """Padding, EOS, `<unk>`, then `words` in order. Text is split at white space."""
 
     kind = "words"
@@ -214,7 +241,7 @@ class WordVocabulary(Vocabulary):
         return "\n".join([*self._words[self.RESERVED :], ""]).encode()
 
 
-class RankedWordVocabulary(Vocabulary):
+class RankedWordVocabulary(_SplitAtWhiteSpace):
     """`words` in order from id 0, with `<eos>` among them, and then one id for all other words."""
 
     kind = "ranked_words"
@@ -240,7 +267,7 @@ class RankedWordVocabulary(Vocabulary):
         return "\n".join([*self._words, ""]).encode()
 
 
-class IdVocabulary(Vocabulary):
+class IdVocabulary(_SplitAtWhiteSpace):
     """For text that is already tokenized: ids with spaces between them. Every id decodes to its number."""
 
     kind = "ids"
@@ -264,6 +291,9 @@ class IdVocabulary(Vocabulary):
 
     def decode(self, ids: Iterable[int]) -> str:
         return " ".join(str(int(token)) for token in ids)
+
+    def alterations(self, texts: Sequence[str], encoded: Ragged) -> Iterator[tuple[str, str]]:
+        return iter(())
 
     def _options(self) -> dict[str, Any]:
         return {"size": self.size, "eos_id": self.eos_id}

@@ -34,25 +34,31 @@ def _other_data(runs: Sequence[SavedRun]) -> bool:
     return any(_vary(part, fact) for part in alike for fact in facts)
 
 
+def _other_overrides(runs: Sequence[SavedRun]) -> bool:
+    return _vary(runs, lambda run: frozenset(run.overrides.items()))
+
+
 def comparable(metric: str, runs: Sequence[SavedRun]) -> bool:
     """Whether the metric measures the same thing in all of these runs."""
     if metric in _PER_TOKEN and _vary(runs, lambda run: run.vocabulary):
         return False
-    return not _other_data(runs) and not _vary(runs, _signature(metric))
+    return not _other_data(runs) and not _other_overrides(runs) and not _vary(runs, _signature(metric))
 
 
 def _signature(metric: str) -> Callable[[SavedRun], Hashable]:
     return lambda run: run.results.get(f"{metric}_signature")
 
 
-def gaps(group: Group, split: str, checkpoint: str) -> Iterator[str]:
+def gaps(group: Group, split: str) -> Iterator[str]:
     """What is missing from one group."""
     for run in group.runs:
         name = f"{group.name}, seed {run.seed}"
-        flags = f"--model_dir={shlex.quote(run.path)} --split={split} --checkpoint={checkpoint}"
+        flags = f"--model_dir={shlex.quote(run.path)} --split={split} --checkpoint={run.step}"
         fix = f"Get them with `meshlm eval {flags}`." if run.can_evaluate else "It has no such checkpoint."
-        if run.status == "failed":
-            yield f"{name}, failed and is left out: {run.error}"
+        if run.history:
+            yield f"{name}, is not a straight run. It was resumed with changes at {'; '.join(run.history)}."
+        if run.status in ("failed", "diverged"):
+            yield f"{name}, {run.status} and is left out: {run.error}"
         elif run.status == "unfinished":
             use = f"is shown at step {run.step}" if run in group.counted and run.metrics else "is left out"
             yield f"{name}, is unfinished and {use}."
@@ -86,6 +92,10 @@ def mismatches(groups: Sequence[Group], baseline: Group, split: str) -> Iterator
     )
     yield from those(
         _other_data, f"were evaluated on different {split} data or tokens, and are not compared."
+    )
+    yield from those(
+        _other_overrides,
+        "were evaluated with different gin flags, such as for decoding, and are not compared.",
     )
     yield from those(
         lambda runs: any(_vary(runs, _signature(metric)) for metric in ("bleu", "chrf")),

@@ -9,7 +9,7 @@ from meshlm.errors import UserError, suggestion
 from meshlm.research.compare.bootstrap import Bootstrap, Statistic, statistic_of
 from meshlm.research.compare.caveats import comparable, gaps, mismatches
 from meshlm.research.compare.groups import Group, choose_baseline, differing_settings, group_runs
-from meshlm.research.compare.runs import SavedRun, read_folders
+from meshlm.research.compare.runs import SavedRun, Wanted, read_folders
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Row:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Comparison:
     split: str
-    checkpoint: str
+    checkpoint: str | None
     baseline: str
     bootstrap: Bootstrap
     metrics: list[str]
@@ -62,13 +62,14 @@ def compare(
     *,
     baseline: str | None = None,
     split: str = "validation",
-    checkpoint: str = "latest",
+    checkpoint: str | None = None,
+    results: str | None = None,
     metrics: Sequence[str] = (),
     bootstrap: Bootstrap | None = None,
 ) -> tuple[Comparison, list[Group]]:
     """Returns the comparison of some sweeps and model folders, and the runs behind each of its variants."""
     bootstrap = bootstrap or Bootstrap()
-    groups = group_runs(read_folders(folders, split, checkpoint))
+    groups = group_runs(read_folders(folders, Wanted(split, checkpoint, results)))
     if not groups:
         raise UserError("These folders hold no runs.")
     first = choose_baseline(groups, baseline)
@@ -79,7 +80,7 @@ def compare(
             raise UserError(f"No run has a {split} metric {name!r}.{hint}")
     names = list(dict.fromkeys(metrics)) or known
 
-    warnings = [line for group in groups for line in gaps(group, split, checkpoint)]
+    warnings = [line for group in groups for line in gaps(group, split)]
     warnings += mismatches(groups, first, split)
     rows = []
     for group, settings in zip(groups, differing_settings(groups), strict=True):

@@ -48,7 +48,7 @@ def group_runs(found: Sequence[Found]) -> list[Group]:
 def _alike(runs: Sequence[SavedRun]) -> dict[Hashable, list[SavedRun]]:
     def key(run: SavedRun) -> Hashable:
         # Imported models with the same settings can have any weights.
-        return frozenset(run.bindings.items()), run.vocabulary, run.training_data or run.path
+        return frozenset(run.bindings.items()), run.vocabulary, run.training_data or run.path, run.history
 
     begun = next((run for run in runs if run.settings), runs[0])
     alike: dict[Hashable, list[SavedRun]] = {}
@@ -97,4 +97,12 @@ def differing_settings(groups: Sequence[Group]) -> list[dict[str, str | None]]:
 
     every = dict.fromkeys(key for settings in known for key in settings)
     keys = [key for key in every if key not in ("seed", "Experiment.seed") and differs(key)]
-    return [{key: settings[key].value if key in settings else None for key in keys} for settings in read]
+    found = [{key: settings[key].value if key in settings else None for key in keys} for settings in read]
+    extras = {
+        "changed while training": ["; ".join(group.runs[0].history) for group in groups],
+        "evaluated with": [
+            ", ".join(f"{k} = {x}" for k, x in group.runs[0].overrides.items()) for group in groups
+        ],
+    }
+    shown = {name: column for name, column in extras.items() if any(column)}
+    return [row | {name: column[i] or None for name, column in shown.items()} for i, row in enumerate(found)]

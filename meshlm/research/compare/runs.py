@@ -6,21 +6,21 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from etils import epath
 
-from meshlm.config.strict.plain_settings import PlainSetting, read_plain, resolve
+from meshlm.config.strict.plain_settings import PlainSetting, resolve
 from meshlm.data.reading.locations import as_path, is_url
 from meshlm.data.vocabularies.vocabulary import DESCRIPTION_FILE
 from meshlm.errors import UserError
 from meshlm.research.sweep import record as sweep_record
 from meshlm.training import CheckpointStore
-from meshlm.training.checkpoint_files import DamagedCheckpoint
 from meshlm.training.checkpoints import Record
 from meshlm.training.folder import ModelFolder
+from meshlm.training.saved_results import Saved
 
-_NOT_METRICS = re.compile(r"step|epoch|tokens|examples|capped_outputs|baseline_.*")
+_NOT_METRICS = re.compile(r"step|epoch|tokens|examples|capped_outputs|truncated_.*|baseline_.*")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,12 +33,14 @@ class SavedRun:
         can_evaluate: whether the checkpoint of that step is still there.
         results: what the evaluation reported.
         examples: its results for each example, if they were saved.
+        overrides: the settings that the evaluation was given in place of the run's own.
+        history: the changes with which the run was resumed, each with its step.
         log: the lines of `metrics.jsonl`.
     """
 
     path: str
     seed: int
-    status: Literal["finished", "unfinished", "failed"]
+    status: Literal["finished", "unfinished", "failed", "diverged"]
     error: str | None = None
     settings: dict[str, PlainSetting] = dataclasses.field(default_factory=dict)
     step: int | None = None
@@ -50,6 +52,8 @@ class SavedRun:
     evaluation_data: str | None = None
     results: dict[str, Any] = dataclasses.field(default_factory=dict)
     examples: list[dict[str, Any]] | None = None
+    overrides: dict[str, str] = dataclasses.field(default_factory=dict)
+    history: tuple[str, ...] = ()
     log: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     @property
@@ -110,13 +114,23 @@ def full_path(path: str | os.PathLike[str]) -> str:
     return os.fspath(path).rstrip("/") if is_url(path) else os.path.realpath(os.path.expanduser(path))
 
 
-def read_folders(folders: Sequence[str], split: str, checkpoint: str) -> list[Found]:
+class Wanted(NamedTuple):
+    """Which results to read. With no `checkpoint`, each run's usual one. `tag` is what `eval` has named."""
+
+    split: str
+    checkpoint: str | None = None
+    tag: str | None = None
+
+
+def read_folders(folders: Sequence[str], wanted: Wanted) -> list[Found]:
     """The runs in sweeps, model folders, and folders of those. One that is named twice is read once."""
-    if not re.fullmatch(r"latest|best|[0-9]+", checkpoint):
-        raise UserError(f"--checkpoint is latest, best or a step, not {checkpoint!r}.")
+    if not re.fullmatch(r"latest|best|[0-9]+", wanted.checkpoint or "latest"):
+        raise UserError(f"--checkpoint is latest, best or a step, not {wanted.checkpoint!r}.")
+    if not re.fullmatch(r"\w*", wanted.tag or ""):
+        raise UserError(f"--results is the tag that `meshlm eval` printed, not {wanted.tag!r}.")
     found, seen = [], set()
     for folder in folders:
-        for each in _find(as_path(folder).expanduser(), split, checkpoint):
+        for each in _find(as_path(folder).expanduser(), wanted):
             if runs := [run for run in each.runs if full_path(run.path) not in seen]:
                 found.append(dataclasses.replace(each, runs=runs))
                 seen |= {full_path(run.path) for run in runs}
@@ -139,7 +153,7 @@ def _without_later_defaults(found: list[Found]) -> list[Found]:
     return [dataclasses.replace(each, runs=list(map(without, each.runs))) for each in found]
 
 
-def _find(path: epath.Path, split: str, checkpoint: str) -> Iterator[Found]:
+def _find(path: epath.Path, wanted: Wanted) -> Iterator[Found]:
     if (path / sweep_record.FILE).exists():
         record = sweep_record.SweepRecord.read(path)
         for entry in record.entries:
@@ -147,8 +161,8 @@ def _find(path: epath.Path, split: str, checkpoint: str) -> Iterator[Found]:
             for seed in entry.seeds:
                 folder = record.run_folder(entry, seed)
                 run = SavedRun(path=str(folder.path), seed=seed, status="unfinished")
-                run = _read(folder, split, checkpoint) if folder.exists() else run
-                if seed in entry.errors and run.status != "finished":
+                run = _read(folder, wanted) if folder.exists() else run
+                if seed in entry.errors and run.status == "unfinished":
                     run = dataclasses.replace(run, status="failed", error=entry.errors[seed])
                 runs.append(run)
             yield Found(entry.name, f"{path}: {entry.name}", runs)
@@ -156,12 +170,12 @@ def _find(path: epath.Path, split: str, checkpoint: str) -> Iterator[Found]:
         named = as_path(full_path(path))
         is_seed = re.fullmatch(r"seed-\d+", named.name)
         name, place = (named.parent.name, path.parent) if is_seed else (named.name, path)
-        yield Found(name, str(place), [_read(ModelFolder(path), split, checkpoint)])
+        yield Found(name, str(place), [_read(ModelFolder(path), wanted)])
     elif not path.is_dir():
         raise UserError(f"{path} is not a folder. Give sweeps or model folders.")
     elif inside := sorted(filter(_holds_runs, path.iterdir()), key=str):
         for each in inside:
-            yield from _find(each, split, checkpoint)
+            yield from _find(each, wanted)
     else:
         raise UserError(f"{path} is neither a sweep nor a model folder, and has none directly in it.")
 
@@ -170,26 +184,26 @@ def _holds_runs(path: epath.Path) -> bool:
     return path.is_dir() and ((path / sweep_record.FILE).exists() or ModelFolder(path).exists())
 
 
-def _read(folder: ModelFolder, split: str, checkpoint: str) -> SavedRun:
+def _read(folder: ModelFolder, wanted: Wanted) -> SavedRun:
     try:
-        return _read_files(folder, split, checkpoint)
+        return _read_files(folder, wanted)
     except UserError:
         raise
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"A file of {folder.path} is damaged ({error!r}). Restore it from a copy.") from None
 
 
-def _read_files(folder: ModelFolder, split: str, checkpoint: str) -> SavedRun:
+def _read_files(folder: ModelFolder, wanted: Wanted) -> SavedRun:
     facts, store = folder.facts(), CheckpointStore(folder.path / "checkpoints")
-    config = folder.path / "operative_config.gin"
-    settings = read_plain(config.read_text(), str(config))
+    split, checkpoint = wanted.split, wanted.checkpoint or str(folder.usual_checkpoint())
+    settings = sweep_record.saved_settings(folder, folder.path / "operative_config.gin")
     bindings = resolve({key: each.value for key, each in settings.items()})
     log = [
         line | {"step": int(line["step"]), "split": line["split"]}
         for line in _lines(folder.path / "metrics.jsonl")
     ]
     logged = {line["step"]: line for line in log if line["split"] == split}
-    record = _latest_record(store)
+    record = next(reversed(store.records().values()), None)
     finished = "finished_step" in facts or facts["training_data"] is None or _is_at_end(record, bindings)
     last = facts.get("finished_step", record.progress.step if record else None)
     if checkpoint == "latest":
@@ -197,12 +211,14 @@ def _read_files(folder: ModelFolder, split: str, checkpoint: str) -> SavedRun:
     else:
         step = store.best_step() if checkpoint == "best" else int(checkpoint)
 
-    saved = folder.path / "evaluations" / f"{split}-{step}.json"
-    fingerprint, vocabulary = saved.with_suffix(".fingerprint"), folder.path / "vocabulary" / DESCRIPTION_FILE
+    saved = folder.results.read(f"{split}-{step}" + (f"-{wanted.tag}" if wanted.tag else ""))
+    saved = saved or Saved({} if wanted.tag else logged.get(step, {}), [], None, {})
+    vocabulary, diverged = folder.path / "vocabulary" / DESCRIPTION_FILE, facts.get("diverged")
     return SavedRun(
         path=str(folder.path),
         seed=int(bindings.get("Experiment.seed", 0)),
-        status="finished" if finished else "unfinished",
+        status="diverged" if diverged else "finished" if finished else "unfinished",
+        error=diverged and diverged["message"],
         settings=settings,
         step=step,
         last_step=last if finished else step,
@@ -210,9 +226,11 @@ def _read_files(folder: ModelFolder, split: str, checkpoint: str) -> SavedRun:
         parameters=sum(math.prod(x["shape"]) for x in record.arrays["weights"].values()) if record else None,
         vocabulary=json.loads(vocabulary.read_bytes())["fingerprint"],
         training_data=facts["training_data"],
-        evaluation_data=fingerprint.read_text().strip() if fingerprint.exists() else None,
-        results=dict(json.loads(saved.read_bytes())) if saved.exists() else logged.get(step, {}),
-        examples=[dict(each) for each in _lines(saved.with_suffix(".jsonl"))] or None,
+        evaluation_data=saved.data,
+        results=saved.metrics,
+        examples=saved.examples or None,
+        overrides=saved.overrides,
+        history=tuple(f"step {x['step']}: {line}" for x in facts.get("history", ()) for line in x["changes"]),
         log=log,
     )
 
@@ -220,15 +238,6 @@ def _read_files(folder: ModelFolder, split: str, checkpoint: str) -> SavedRun:
 def _lines(path: epath.Path) -> list[Any]:
     # What follows the last line end is still being written.
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
-
-
-def _latest_record(store: CheckpointStore) -> Record | None:
-    for step in reversed(store.steps()):
-        try:
-            return store.record(step)
-        except DamagedCheckpoint:
-            continue
-    return None
 
 
 def _is_at_end(record: Record | None, bindings: dict[str, str]) -> bool:

@@ -66,7 +66,9 @@ def check_variants(grid: Grid, base: Settings, reach: Reach) -> list[Checked]:
                 raise UserError(f"It has the same settings as {first_with[effect]}. Remove one of the two.")
             first_with[effect] = variant.name
         except Exception as error:  # A bug in one variant's layer must not hide the mistakes of the others.
-            mistakes.setdefault(_describe(error, len(base.gin_params)), []).append(variant.name)
+            mistakes.setdefault(
+                _describe(error, sum(not x.startswith("--gin.") for x in base.gin_params)), []
+            ).append(variant.name)
     if mistakes:
         count, total = sum(map(len, mistakes.values())), len(grid.variants)
         lines = [f"No run was started, because of {count} of the {total} variants."]

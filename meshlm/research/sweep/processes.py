@@ -56,13 +56,18 @@ class Processes:
 
     def _stop(self, number: int) -> None:
         if number == signal.SIGHUP:
-            # Both the terminal and the shell send one. Only SIGTERM makes a run save.
+            # Both the terminal and the shell send one, and that is not a user insisting.
             if self.signal:
                 return
             number = signal.SIGTERM
-        self.signal = number
+        again, self.signal = self.signal == number == signal.SIGINT, number
         for process in self._running.copy():
-            process.send_signal(number)
+            process.send_signal(signal.SIGKILL if again and not self._own_sessions else self._passed_on)
+
+    @property
+    def _passed_on(self) -> int:
+        """A run that shares the terminal has had the Ctrl-C too, and would take another for a second one."""
+        return self.signal if self.signal and self._own_sessions else signal.SIGTERM
 
     def run(self, command: Sequence[str], log: epath.Path, prefix: str = "") -> Ending:
         """Runs a command to its end. Its output is added to `log`, and shown after `prefix`."""
@@ -82,7 +87,7 @@ class Processes:
         ):
             self._running.add(process)
             if self.signal:  # It came while the process was starting.
-                process.send_signal(self.signal)
+                process.send_signal(self._passed_on)
             for raw in process.stdout or ():
                 file.write(raw)
                 line = raw.decode(errors="replace").rstrip()

@@ -8,6 +8,7 @@ from typing import Any
 
 from etils import epath
 
+from meshlm.config.strict.plain_settings import PlainSetting, read_plain
 from meshlm.errors import UserError
 from meshlm.formats import SWEEP, NewerFormat
 from meshlm.training.folder import ModelFolder
@@ -15,6 +16,7 @@ from meshlm.training.stored_files import atomic_text_file
 
 FILE = "sweep.json"
 _LONGEST_NAME = 100
+_VERSION = "Problem.format_version"
 
 
 @dataclasses.dataclass
@@ -52,7 +54,12 @@ class SweepRecord:
         try:
             fields = json.loads((path / FILE).read_bytes())
             SWEEP.check(fields, path)
-            return cls(path, dict(fields["base"]), [_read_entry(each) for each in fields["variants"]])
+            record = cls(path, dict(fields["base"]), [_read_entry(each) for each in fields["variants"]])
+            for settings in [record.base, *(each.settings for each in record.entries)] * (
+                fields["format_version"] == 1
+            ):
+                settings[_VERSION] = "1"
+            return record
         except NewerFormat:
             raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -80,10 +87,24 @@ class SweepRecord:
 
 
 def has_finished(folder: ModelFolder) -> bool:
+    return "finished_step" in _facts(folder)
+
+
+def has_diverged(folder: ModelFolder) -> bool:
+    return "diverged" in _facts(folder)
+
+
+def saved_settings(folder: ModelFolder, file: epath.Path) -> dict[str, PlainSetting]:
+    """One of its configs as plain text, with the setting that a folder of format 1 is given."""
+    kept = {_VERSION: PlainSetting("1", "format 1")} if _facts(folder).get("format_version") == 1 else {}
+    return kept | read_plain(file.read_text(), str(file))
+
+
+def _facts(folder: ModelFolder) -> dict[str, Any]:
     try:
-        return "finished_step" in folder.facts()
+        return folder.facts()
     except UserError:  # If it is damaged, `train` says so, and only this run fails.
-        return False
+        return {}
 
 
 def _folder_name(name: str) -> str:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import os
-import re
 import shutil
 import sys
 import threading
@@ -15,24 +14,22 @@ from typing import Literal
 
 from meshlm.config import assembly
 from meshlm.config.assembly import Settings
-from meshlm.config.changes import may_change
+from meshlm.config.changes import changes_results
 from meshlm.config.strict.config import Config
-from meshlm.config.strict.plain_settings import differences, read_plain, resolve
+from meshlm.config.strict.plain_settings import differences, resolve
+from meshlm.config.strict.statements import as_gin
 from meshlm.data.reading.locations import as_path
 from meshlm.errors import UserError, require_positive
 from meshlm.research.sweep.checks import Checked, Reach, as_text, check_variants
 from meshlm.research.sweep.grid import Grid
 from meshlm.research.sweep.processes import Ending, Processes
-from meshlm.research.sweep.record import Entry, SweepRecord, has_finished
+from meshlm.research.sweep.record import Entry, SweepRecord, has_diverged, has_finished, saved_settings
 from meshlm.training.folder import ModelFolder
 from meshlm.training.stored_files import only_writer
 
 _logger = logging.getLogger(__name__)
 
-# `train` resumes with other values of these, but a finished run would keep the results of the old ones.
-_CHANGES_RESULTS = re.compile(r"(.*/)?(Decoding|Evaluation|Bleu|Chrf|Rouge|Scorers)\.(?!batch_size).*")
-
-Status = Literal["pending", "finished", "failed", "stopped", "launched"]
+Status = Literal["pending", "finished", "failed", "diverged", "stopped", "launched"]
 
 
 @dataclasses.dataclass
@@ -90,6 +87,9 @@ def run_sweep(sweep: Sweep, *, dry_run: bool = False) -> tuple[list[SweepRun], i
         raise UserError(f"{path} is a model folder. Give the sweep a new --sweep_dir.")
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file. --sweep_dir needs a folder.")
+    if SweepRecord.read(path).base.get("Problem.format_version") == "1":  # So that all its runs are alike.
+        kept = dataclasses.replace(sweep.base, gin_params=[assembly.FORMAT_1, *sweep.base.gin_params])
+        sweep = dataclasses.replace(sweep, base=kept)
     base = as_text(Config(assembly.assemble([], sweep.base.read())))
     checked = check_variants(sweep.grid, sweep.base, sweep.reach)
     with contextlib.ExitStack() as stack:
@@ -116,7 +116,7 @@ def _merge(
     changes = differences(resolve(_defaults() | record.base, varied), resolve(base, varied))
     if changes and not begun:  # Nothing was trained, so there is nothing to mix.
         record.entries, changes = [], {}
-    lines, fatal = list(changes.values()), not all(map(_may_change, changes))
+    lines, fatal = list(changes.values()), any(map(changes_results, changes))
 
     # A variant is known by its settings, whatever the order of the flags or the names of its files.
     known = {frozenset(_effect(entry.settings).items()): entry for entry in record.entries}
@@ -131,7 +131,7 @@ def _merge(
             other_data = [split for split, x in each.data.items() if entry.data.get(split, x) != x]
             lines += [f"{line} (in {name})" for key, line in own.items() if key not in changes]
             lines += [f"the tokens of the {split} data" for split in other_data]
-            fatal |= bool(other_data) or not all(map(_may_change, own))
+            fatal |= bool(other_data) or any(map(changes_results, own))
         else:
             entry.data = {}
         entry.name, entry.settings, entry.data = name, each.settings, entry.data | each.data
@@ -150,10 +150,6 @@ def _merge(
         _logger.warning("%s", difference)
     record.base = base
     return entries
-
-
-def _may_change(key: str) -> bool:
-    return may_change(key) and not _CHANGES_RESULTS.fullmatch(key)
 
 
 def _effect(settings: dict[str, str]) -> dict[str, str]:
@@ -178,9 +174,10 @@ def _runs(
                 "train",
                 f"--model_dir={folder.path}",
                 *sweep.train_flags,
+                *["--allow_config_change"] * sweep.allow_config_change,
                 *(f"--gin_search_paths={path}" for path in settings.search_paths),
                 *(f"--gin_file={file}" for file in settings.gin_files),
-                *(f"--gin_param={binding}" for binding in settings.gin_params),
+                *(f"--gin_param={as_gin(binding)}" for binding in settings.gin_params),
             ]
             done = _is_done(sweep, folder, entry)
             status: Status = "finished" if done else "pending"
@@ -195,7 +192,7 @@ def _is_done(sweep: Sweep, folder: ModelFolder, entry: Entry) -> bool:
     if not has_finished(folder):
         return False
     try:
-        saved = read_plain(folder.config_file.read_text(), str(folder.config_file))
+        saved = saved_settings(folder, folder.config_file)
     except (OSError, ValueError):
         return False
     trained = _effect({key: each.value for key, each in saved.items()})
@@ -224,8 +221,11 @@ def _train(sweep: Sweep, record: SweepRecord, runs: Sequence[tuple[SweepRun, Ent
         elif ending.status == os.EX_TEMPFAIL or processes.signal:
             run.status = "stopped"
         else:
-            run.status, run.error = "failed", ending.reason
-            _logger.warning("Run %d failed, and the sweep goes on.", number)
+            run.status, run.error = (
+                "diverged" if has_diverged(ModelFolder(run.model_dir)) else "failed",
+                ending.reason,
+            )
+            _logger.warning("Run %d %s, and the sweep goes on.", number, run.status)
         with writing:
             entry.errors.pop(run.seed, None)
             entry.errors |= {run.seed: run.error} if run.error else {}

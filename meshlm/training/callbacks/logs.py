@@ -108,7 +108,10 @@ def _summary_writer() -> Any:
 
 
 class SavedOutputs(Callback):
-    """Saves each example's results in `evaluations`, at the last step and whenever text is decoded."""
+    """Saves each example's results in `evaluations`, at the last step and whenever text is decoded.
+
+    A run that opens at its best checkpoint has them saved at every validation.
+    """
 
     chief_only = True
 
@@ -118,5 +121,6 @@ class SavedOutputs(Callback):
     def on_validation_end(self, loop: Loop) -> None:
         if loop.metrics is None or loop.results is None:
             return
-        if "output" in loop.results.columns or loop.progress.step == loop.step.total_steps:
-            self.folder.write_results("validation", loop.progress.step, loop.results)
+        may_be_best = self.folder.exists() and "opens_at" in self.folder.facts()
+        if may_be_best or "output" in loop.results.columns or loop.progress.step == loop.step.total_steps:
+            self.folder.results.write(f"validation-{loop.progress.step}", loop.results)

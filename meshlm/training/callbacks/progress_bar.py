@@ -1,6 +1,8 @@
 """Progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import datetime
+import sys
 from typing import Any
 
 from etils import epath
@@ -12,6 +14,23 @@ from meshlm.training.callbacks.logs import Reporter
 from meshlm.training.loop import Loop
 
 
+class _WhileOpen:
+    """A stream whose reader may go away, as a closed terminal does. The run still has to save."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+            self._stream.flush()
+
+    def flush(self) -> None: ...
+
+
 class ProgressBar(Reporter):
     """Shows the loss, tokens a second, the time left, and a step's time beside its wait for data."""
 
@@ -19,7 +38,8 @@ class ProgressBar(Reporter):
         self.folder = folder
 
     def on_fit_start(self, loop: Loop) -> None:
-        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        stream: Any = _WhileOpen(sys.stderr)
+        self._console = Console(file=stream, highlight=False, markup=False, soft_wrap=True)
         columns = (
             progress.BarColumn(12),
             progress.MofNCompleteColumn(),

@@ -3,14 +3,17 @@
 import dataclasses
 import logging
 import math
+import time
 
 from meshlm.errors import UserError, require_positive, suggestion
+from meshlm.mesh.hosts import on_chief
 from meshlm.training.checkpoint_files import Rank
 from meshlm.training.checkpoints import CheckpointStore
 from meshlm.training.events import Callback, CancelFit
 from meshlm.training.loop import Loop
 
 _logger = logging.getLogger(__name__)
+_SECONDS_BETWEEN_LOOKS = 10
 
 
 def _chosen_metric(loop: Loop, metric: str | None) -> str | None:
@@ -35,14 +38,40 @@ def _rank(loop: Loop, metric: str | None, maximize: bool | None) -> Rank | None:
     return Rank(-value if higher_is_better else value, _criterion(loop, metric, maximize))
 
 
+class _Timer:
+    """Says when some minutes have passed since it was last started. All hosts hear it at the same step."""
+
+    def __init__(self, minutes: float | None) -> None:
+        self._seconds, self._next_look, self._steps = 60 * (minutes or math.inf), 0, 0
+        self._began = self._started = time.monotonic()
+
+    def restart(self) -> None:
+        self._started = time.monotonic()
+
+    def is_due(self) -> bool:
+        """Call it after each step. The chief's clock counts, and the hosts ask for it every few seconds."""
+        self._steps += 1
+        if self._steps < self._next_look:
+            return False
+        due, self._next_look = on_chief(self._look)
+        return due
+
+    def _look(self) -> tuple[bool, int]:
+        now = time.monotonic()
+        steps_between = min(self._seconds / 10, _SECONDS_BETWEEN_LOOKS) * self._steps / (now - self._began)
+        return now - self._started >= self._seconds, self._steps + int(steps_between)
+
+
 class Checkpoints(Callback):
     """Saves every `period` steps, at each new best validation, and at the end. Put it after other callbacks.
 
     Args:
         period: None saves at each validation instead.
+        minutes: also save once this long has passed without a save. Such a checkpoint is only to resume from,
+            and is removed when the next one is whole.
         keep: how many of the latest to keep besides the best, or None for all.
-        best_metric: the validation metric that says which is best. By default it is the loss, and for
-            transfer `geomean_self_bleu` if there is a classifier.
+        best_metric: the validation metric that says which is best. By default it is that of any
+            `EarlyStopping`, or else the loss, and for transfer `geomean_self_bleu` if there is a classifier.
         maximize: whether higher is better. By default it is, except for losses and perplexities.
     """
 
@@ -51,36 +80,42 @@ class Checkpoints(Callback):
         store: CheckpointStore,
         *,
         period: int | None = None,
+        minutes: float | None = 15.0,
         keep: int | None = 3,
         best_metric: str | None = None,
         maximize: bool | None = None,
     ) -> None:
-        require_positive(period=period, keep=keep)
-        self.store, self.period, self.keep = store, period, keep
+        require_positive(period=period, minutes=minutes, keep=keep)
+        self.store, self.period, self.minutes, self.keep = store, period, minutes, keep
         self.best_metric, self.maximize = best_metric, maximize
 
     def on_fit_start(self, loop: Loop) -> None:
-        self._metric = _chosen_metric(loop, self.best_metric)
+        stopping = next((each for each in loop.active if isinstance(each, EarlyStopping)), None)
+        metric, self._maximize = self.best_metric, self.maximize
+        if stopping and metric is None and self.maximize is None:
+            metric, self._maximize = stopping.metric, stopping.maximize
+        self._metric, self._timer = _chosen_metric(loop, metric), _Timer(self.minutes)
         self._saved_step = max(self.store.steps(), default=None)
         best = self.store.best_step()
         self._best = None if best is None else self.store.record(best).rank
-        self.store.prune(self.keep)
         loop.cleanup.callback(self.store.wait)
 
     def on_batch_end(self, loop: Loop) -> None:
         progress = loop.progress
+        if loop.validating:
+            return
         if self.period is not None:
             due = progress.step % self.period == 0 or progress.step == loop.step.total_steps
         else:
             due = progress.validation_due if loop.evaluator else progress.batch == 0
         # Saved before any validation, so that one that fails costs no training.
-        if due and not loop.validating:
-            self._save(loop, None)
+        if self._timer.is_due() or due:
+            self._save(loop, None, interim=not due)
 
     def on_validation_end(self, loop: Loop) -> None:
-        rank, best = _rank(loop, self._metric, self.maximize), self._best
+        rank, best = _rank(loop, self._metric, self._maximize), self._best
         improved = rank is not None and (
-            best is None or best.criterion != rank.criterion or rank.value < best.value
+            best is None or best.criterion != rank.criterion or rank.value <= best.value
         )
         if improved:
             self._best = rank
@@ -91,12 +126,21 @@ class Checkpoints(Callback):
 
     def on_fit_end(self, loop: Loop) -> None:
         self._save(loop, None)
+        if not loop.divergence.blown_up:
+            self.store.wait()
+            self.store.sound_step = None
+            self.store.prune(self.keep)
 
-    def _save(self, loop: Loop, rank: Rank | None) -> None:
-        if loop.progress.step != self._saved_step:
-            loop.settle()
-            self.store.save(loop.state._asdict(), loop.progress, rank=rank, keep=self.keep)
+    def _save(self, loop: Loop, rank: Rank | None, *, interim: bool = False) -> None:
+        if loop.progress.step == self._saved_step:
+            return
+        loop.settle()
+        if (sound := loop.divergence.sound_step) is not None:
+            self.store.sound_step = sound
+        if not loop.divergence.blown_up:
+            self.store.save(loop.state._asdict(), loop.progress, rank=rank, keep=self.keep, interim=interim)
             self._saved_step = loop.progress.step
+            self._timer.restart()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -144,3 +188,9 @@ class EarlyStopping(Callback):
             metric = _chosen_metric(loop, self.metric)
             _logger.info("Stopping early: %s has not improved in %d validations.", metric, self.patience)
             raise CancelFit
+
+
+def asks_for_best(callback: Callback) -> bool:
+    """Whether a run that has it is meant to be used at its best checkpoint."""
+    named = isinstance(callback, Checkpoints) and callback.best_metric is not None
+    return named or isinstance(callback, EarlyStopping)

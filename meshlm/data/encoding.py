@@ -1,0 +1,162 @@
+"""The one way from text to tokens, for training, evaluation, scoring and prediction, and back."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshlm.data.ragged import Ragged
+from meshlm.data.vocabularies.saved import Vocabularies
+from meshlm.data.vocabularies.vocabulary import UNKNOWN_WORD, Vocabulary
+
+_MOST_UNKNOWN_STRINGS = 100_000
+_SHOWN = 30  # Characters on either side of an alteration.
+
+
+class Continued(NamedTuple):
+    """Joined texts, their ids whole and in two parts, and how many have a token that spans the boundary."""
+
+    texts: list[str]
+    whole: Ragged
+    prompts: Ragged
+    continuations: Ragged
+    spanning: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """`Problem.encoder` makes one. Ids come without EOS.
+
+    Attributes:
+        drops_markers: whether a written EOS at the end of a text is taken for the EOS that is added there.
+    """
+
+    vocabularies: Vocabularies
+    task_prefix: str = ""
+    drops_markers: bool = True
+
+    def ended(self, text: str, key: str = "targets") -> str:
+        """A text that is about to get an EOS, or a reference for one, without any that is written."""
+        marker = getattr(self.vocabularies, key).end_marker
+        while marker and self.drops_markers and (bare := text.rstrip()).endswith(marker):
+            text = bare.removesuffix(marker).rstrip()
+        return text
+
+    def input_text(self, text: str) -> str:
+        return self.task_prefix + (self.ended(text, "inputs") if self.vocabularies.separator else text)
+
+    def join(self, prompt: str, continuation: str) -> str:
+        return prompt + (self.vocabularies.targets.joiner if prompt and continuation else "") + continuation
+
+    def continued(self, prompts: Sequence[str], continuations: Sequence[str], least: int) -> Continued:
+        """Encodes each prompt and its continuation as one text.
+
+        The continuation begins with the first token that the prompt alone would not have. So a token that
+        spans the boundary is the continuation's.
+
+        Args:
+            least: the tokens that go to the prompt in any case, unless it has none.
+        """
+        vocabulary = self.vocabularies.targets
+        texts = list(map(self.join, prompts, continuations))
+        whole, alone = vocabulary.encode_batch(texts), vocabulary.encode_batch(prompts)
+        pairs = zip(whole.as_lists(), alone.as_lists(), strict=True)
+        shared = np.array([_shared(a, b) for a, b in pairs], np.int64)
+        given = np.maximum(shared, np.minimum(least, np.minimum(alone.lengths, whole.lengths)))
+        return Continued(
+            texts, whole, whole.cut(given), whole.after(given), int((shared < alone.lengths).sum())
+        )
+
+    def continuation_text(self, prompt: Sequence[int], new: Sequence[int]) -> str:
+        """What the ids `new` add to a text, with any space that they begin with."""
+        vocabulary = self.vocabularies.targets
+        # A pretrained embedding can have more rows than its vocabulary has text for.
+        new = [each for each in new if each < vocabulary.size]
+        if vocabulary.joiner or not prompt:
+            return vocabulary.decode(new)
+        before, after = vocabulary.decode(prompt), vocabulary.decode([*prompt, *new])
+        return after[_shared(before, after) :]
+
+
+@dataclasses.dataclass
+class Losses:
+    """What a vocabulary cannot write of some texts.
+
+    Attributes:
+        characters: all that were encoded, but for spaces.
+        unknown_tokens: with the `literal_unknown_tokens`, which are `<unk>` in the text itself.
+        altered_texts: those that their ids do not give back.
+        alteration: a part of one such text, and what it becomes.
+    """
+
+    characters: int = 0
+    unknown_characters: int = 0
+    unknown_tokens: int = 0
+    literal_unknown_tokens: int = 0
+    unknown_strings: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    altered_texts: int = 0
+    alteration: Sequence[str] = ()
+
+    def count(self, vocabulary: Vocabulary, texts: Sequence[str], encoded: Ragged) -> None:
+        found = Losses(characters=sum(len(text) - text.count(" ") for text in texts))
+        with_unknown: set[str] = set()
+        if vocabulary.unknown_id is not None:
+            places = np.flatnonzero(encoded.values == vocabulary.unknown_id)
+            for index in np.unique(np.searchsorted(np.cumsum(encoded.lengths), places, side="right")):
+                found.unknown_strings.update(vocabulary.unknown_strings(texts[index]))
+                with_unknown.add(texts[index])
+            found.unknown_tokens = len(places)
+            found.literal_unknown_tokens = found.unknown_strings.pop(UNKNOWN_WORD, 0)
+            found.unknown_characters = sum(len(x) * count for x, count in found.unknown_strings.items())
+        altered = list(vocabulary.alterations(texts, encoded))
+        if altered:
+            text, back = next((each for each in altered if each[0] not in with_unknown), altered[0])
+            start = max(0, _shared(text, back) - _SHOWN)
+            found.altered_texts, found.alteration = (
+                len(altered),
+                [x[start : start + 2 * _SHOWN] for x in (text, back)],
+            )
+        self.add(vars(found))
+
+    def add(self, other: dict[str, Any]) -> None:
+        """Takes the fields of other losses, as a cache stores them."""
+        for name, value in vars(self).items():
+            if isinstance(value, int):
+                setattr(self, name, value + other.get(name, 0))
+        self.alteration = self.alteration or other.get("alteration", ())
+        self.unknown_strings.update(other["unknown_strings"])
+        if len(self.unknown_strings) > _MOST_UNKNOWN_STRINGS:
+            commonest = self.unknown_strings.most_common(_MOST_UNKNOWN_STRINGS // 10)
+            self.unknown_strings = collections.Counter(dict(commonest))
+
+    def describe(self, subject: str) -> list[str]:
+        """A sentence for each kind of loss in `subject`, such as "targets"."""
+        found = []
+        if tokens := self.unknown_tokens - self.literal_unknown_tokens:
+            strings = ", ".join(repr(string[:30]) for string, _ in self.unknown_strings.most_common(10))
+            amount = (
+                f"{self.unknown_characters:,} of {self.characters:,} characters"
+                if self.characters
+                else f"{tokens:,} tokens"
+            )
+            found.append(
+                f"{amount} of the {subject} are not in the vocabulary."
+                + (f" The commonest: {strings}." if strings else "")
+            )
+        if self.altered_texts:
+            text, back = self.alteration
+            found.append(
+                f"{self.altered_texts:,} {subject} do not survive encoding and decoding: "
+                f"{text!r} becomes {back!r}."
+            )
+        return found
+
+
+def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of their common beginning."""
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:
+        return shorter
+    return next(i for i in range(shorter) if first[i] != second[i])

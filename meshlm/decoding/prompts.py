@@ -1,0 +1,150 @@
+"""Texts as requests that fit the model's rows, with a count of whatever is cut or lost on the way."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshlm.data import Problem, Vocabularies
+from meshlm.data.encoding import Losses
+from meshlm.decoding.options import Decoding
+from meshlm.decoding.requests import Request
+from meshlm.errors import UserError
+from meshlm.models import Model
+
+
+class Prompt(NamedTuple):
+    """A request to go on from a text and a prefix. `context` is what any new ids continue as text."""
+
+    request: Request
+    context: Sequence[int]
+    truncated: bool
+
+
+class Target(NamedTuple):
+    """The requests that score a target, its `ids`, and whether it or its input was cut."""
+
+    requests: list[Request]
+    ids: list[int]
+    truncated: bool
+    input_truncated: bool
+
+
+class Prompts:
+    """Serves one call of a predictor.
+
+    A plain language model reads a prompt and its continuation as one text, and so does a model of pairs
+    that has no separator.
+
+    Attributes:
+        counts: how many texts each remark applies to.
+    """
+
+    def __init__(self, model: Model, vocabularies: Vocabularies, problem: Problem) -> None:
+        self._model, self._paired, self._lengths = model, problem.paired, problem.lengths
+        self.encoder = problem.encoder(vocabularies)
+        self._eos_id, self._codes = vocabularies.targets.eos_id, []
+        if problem.attributes is not None:
+            self._codes = problem.attributes.codes(vocabularies)
+            length = problem.attributes.sentence_length(problem.sequence_length, vocabularies)
+            self._lengths = dict.fromkeys(self._lengths, length)
+        self.joins = not (self._paired and self.encoder.vocabularies.separator)
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._losses, self._makes_room = Losses(), problem.format_version > 1
+
+    def remarks(self) -> list[str]:
+        counted = [f"{count:,} of the {what}." for what, count in (+self.counts).items()]
+        return counted + self._losses.describe("texts")
+
+    def to_continue(
+        self,
+        text: str,
+        prefix: str,
+        number: int,
+        attribute: int,
+        decoding: Decoding,
+        *,
+        make_room: bool = False,
+    ) -> Prompt:
+        """With `make_room`, even a prompt that fits is cut to leave positions for the output."""
+        before, forced = self._encode(text, prefix)
+        room = self._lengths["targets"] - 1
+        if len(forced) > room:
+            raise UserError(
+                f"Prefix {number + 1} has {len(forced)} tokens. Raise sequence_length above that."
+            )
+        if self._paired:
+            inputs, truncated = self._inputs(before)
+            request = self._coded(Request(inputs, forced, number=number), attribute)
+            return Prompt(request, before + forced if self.joins else (), truncated)
+        reason, positions = "to fit sequence_length", self._model.room(0) if self._makes_room else None
+        if positions is not None and (make_room or len(before) + len(forced) > room):
+            left = positions - min(decoding.max_decode_length, positions // 2)
+            if len(forced) < left < room:
+                room, reason = (
+                    left,
+                    f"to leave room for the output in the model's {positions:,} learned positions",
+                )
+        excess = max(0, len(before) + len(forced) - room)
+        self.counts[f"prompts lost their beginning {reason}"] += excess > 0
+        ids = self._started(before[excess:]) + forced
+        return Prompt(Request(None, ids, len(ids) - len(forced), number), before + forced, excess > 0)
+
+    def to_score(self, text: str, target: str, attribute: int, *, eos: bool = True) -> Target:
+        before, ids = self._encode(text, self.encoder.ended(target) if eos else target)
+        length, ending = self._lengths["targets"], [self._eos_id] * eos
+        if self._paired:
+            inputs, input_truncated = self._inputs(before)
+            kept = ids[: length - eos] + ending
+            truncated = len(ids) + eos > length
+            self.counts[f"targets were cut to {length} tokens"] += truncated
+            return Target([self._coded(Request(inputs, kept), attribute)], kept, truncated, input_truncated)
+        whole, requests = self._started(before) + ids + ending, []
+        done = given = len(whole) - len(ids) - eos
+        # Windows overlap, so that every token has at least half a row before it.
+        while done < len(whole):
+            end = min(len(whole), max(length, done + max(1, length // 2)))
+            start = max(0, end - length)
+            requests.append(Request(None, whole[start:end], done - start))
+            done = end
+        cut = bool(requests) and requests[0].given < given
+        self.counts["prompts lost their beginning to fit sequence_length"] += cut
+        self.counts["texts were scored in overlapping windows of sequence_length"] += len(requests) > 1
+        return Target(requests, ids + ending, False, cut)
+
+    def _encode(self, text: str, continuation: str) -> tuple[list[int], list[int]]:
+        vocabularies, text = (
+            self.encoder.vocabularies,
+            self.encoder.input_text(text) if self._paired else text,
+        )
+        if self.joins:
+            found = self.encoder.continued(
+                [text], [continuation], int(self._paired or self._model.start_id is None)
+            )
+            self._losses.count(vocabularies.targets, found.texts, found.whole)
+            return found.prompts.values.tolist(), found.continuations.values.tolist()
+        ids = []
+        for vocabulary, each in ((vocabularies.inputs, text), (vocabularies.targets, continuation)):
+            self._losses.count(vocabulary, [each], encoded := vocabulary.encode_batch([each]))
+            ids.append(encoded.values.tolist())
+        return ids[0], ids[1]
+
+    def _inputs(self, ids: list[int]) -> tuple[list[int], bool]:
+        """As in training."""
+        limit, eos_id = self._lengths["inputs"], self.encoder.vocabularies.inputs.eos_id
+        truncated = len(ids) + (not self.joins) > limit
+        self.counts[f"inputs were cut to {limit} tokens"] += truncated
+        return (ids[-limit:] or [eos_id]) if self.joins else [*ids[: limit - 1], eos_id], truncated
+
+    def _started(self, prompt: list[int]) -> list[int]:
+        """A model with no start token has to be given something, and in its training text EOS came first."""
+        return prompt or ([self._eos_id] if self._model.start_id is None else [])
+
+    def _coded(self, request: Request, attribute: int) -> Request:
+        """The control code is given to the decoder, so it is in neither the output nor its score."""
+        if attribute < 0:
+            return request
+        code = self._codes[attribute]
+        return dataclasses.replace(
+            request, targets=[*code, *request.targets], given=len(code), attribute=attribute
+        )

@@ -1,0 +1,94 @@
+"""The folder `evaluations/`. Results for other data or other settings never take each other's place."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from meshlm.data.cache.storage import digest
+from meshlm.evaluation import Results
+from meshlm.training.stored_files import atomic_text_file
+
+
+class Saved(NamedTuple):
+    """One evaluation.
+
+    Attributes:
+        data: the fingerprint of the split.
+        overrides: the settings that `eval` was given in place of the run's own, as gin text.
+    """
+
+    metrics: dict[str, Any]
+    examples: list[dict[str, Any]]
+    data: str | None
+    overrides: dict[str, str]
+
+
+class SavedResults:
+    """Each evaluation is `<split>-<checkpoint>` and perhaps `-<tag>`, with an ending for each field."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+
+    def read(self, name: str) -> Saved | None:
+        def text(ending: str) -> str | None:
+            path = self._folder / f"{name}.{ending}"
+            return path.read_text() if path.exists() else None
+
+        if (metrics := text("json")) is None:
+            return None
+        examples = [dict(json.loads(line)) for line in (text("jsonl") or "").split("\n")[:-1]]
+        data, overrides = text("fingerprint"), json.loads(text("overrides") or "{}")
+        return Saved(dict(json.loads(metrics)), examples, data and data.strip(), overrides)
+
+    def write(self, name: str, results: Results, overrides: Mapping[str, str] | None = None) -> epath.Path:
+        """Returns the path of the examples' file. The metrics are written last."""
+        path = self._folder / f"{name}.jsonl"
+        self._folder.mkdir(exist_ok=True)
+        if results.data is not None:
+            path.with_suffix(".fingerprint").write_text(results.data + "\n")
+        if overrides:
+            path.with_suffix(".overrides").write_text(json.dumps(overrides) + "\n")
+        else:
+            path.with_suffix(".overrides").unlink(missing_ok=True)
+        with atomic_text_file(path) as file:
+            file.writelines(json.dumps(each, ensure_ascii=False) + "\n" for each in results.per_example())
+        with atomic_text_file(path.with_suffix(".json")) as file:
+            file.write(json.dumps(results.metrics) + "\n")
+        return path
+
+    def add(
+        self, name: str, results: Results, overrides: Mapping[str, str], *, files: object, is_reserved: bool
+    ) -> tuple[epath.Path, str | None]:
+        """Saves a later evaluation. Returns its examples' path, and its tag if it needed one.
+
+        It adds to the metrics of one that has the same data and overrides.
+
+        Args:
+            files: the names of the split's files, which go into the tag.
+            is_reserved: whether the bare name is for training's own validation, which this is not.
+        """
+        try:
+            old = self.read(name)
+        except (ValueError, TypeError):  # What is damaged is replaced.
+            old = None
+        if old is not None and (old.data or results.data, old.overrides) == (results.data, overrides):
+            keys = old.examples[0].keys() - {"example"} if old.examples else ()
+            lacking = {
+                key: [each.get(key) for each in old.examples]
+                for key in sorted(keys)
+                if key not in results.columns
+            }
+            merged = Results(old.metrics | results.metrics, results.columns | lacking, results.data)
+            return self.write(name, merged, overrides), None
+        tag = digest([overrides, files])[:8] if old is not None or is_reserved else None
+        return self.write(f"{name}-{tag}" if tag else name, results, overrides), tag
+
+    def remove_after(self, step: int) -> None:
+        """Those of steps that are about to be taken again."""
+        for path in list(self._folder.iterdir()) if self._folder.is_dir() else ():
+            found = re.match(r"\w+-(?:average-(?:\d+-)*)?(\d+)(-\w{8})?\.", path.name)
+            if found and int(found[1]) > step:
+                path.unlink()
