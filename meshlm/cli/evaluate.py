@@ -26,6 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Result:
     from meshlm.config.agreement import check_data_agrees
     from meshlm.config.evaluating import make_evaluator
+    from meshlm.data.problem.splits import refuse_other_order
     from meshlm.evaluation.evaluator import describe_metrics
     from meshlm.mesh.hosts import is_chief, on_chief
     from meshlm.training.checkpoint_files import RemovedCheckpoint
@@ -34,6 +35,7 @@ def run(arguments: argparse.Namespace) -> Result:
     opened = flags.trained_run(arguments)
     rows, lines = [], []
     with opened.config.active():
+        refuse_other_order(opened.experiment.problem, split, folder.facts().get("columns", []))
         evaluator = make_evaluator(opened, split)
         check_data_agrees(opened, evaluator.dataset)
         every = arguments.checkpoint == "all"

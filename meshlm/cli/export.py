@@ -40,6 +40,9 @@ def run(arguments: argparse.Namespace) -> Result:
     log = logging.getLogger(__name__)
     if problem.task_prefix:
         log.warning("transformers adds no task prefix. Put %r before each input.", problem.task_prefix)
+    if stop := opened.experiment.decoding.stop:
+        # In generation_config.json they would make `generate` fail unless it is given the tokenizer.
+        log.warning("Give transformers' generate stop_strings=%r, and the tokenizer.", stop)
     if problem.attributes:
         codes = dict(
             zip(opened.vocabularies.attributes, problem.attributes.codes(opened.vocabularies), strict=True)

@@ -3,14 +3,12 @@
 import logging
 import os
 import re
-from collections.abc import Callable
 
 from meshlm.config import assembly
 from meshlm.config.run import Run
 from meshlm.config.strict.config import Config
 from meshlm.data import Dataset
 from meshlm.errors import UserError
-from meshlm.training import Timetable
 from meshlm.training.folder import ModelFolder
 
 _logger = logging.getLogger(__name__)
@@ -55,13 +53,6 @@ def overrides(run: Run) -> dict[str, str]:
         for key, line in changes.items()
         if changes_results(key) and not added.fullmatch(line)
     }
-
-
-def saved_length(run: Run, batches_in_epoch: Callable[[int], int]) -> int:
-    """The steps that the run was to take when it was last started."""
-    saved = Config([*assembly.defaults(), *run.saved])
-    lengths = {name: saved.literal(f"Timetable.{name}") for name in ("train_steps", "epochs")}
-    return Timetable(**lengths).total_steps(batches_in_epoch)
 
 
 def check_changes(

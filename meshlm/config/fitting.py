@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import shlex
 import signal
 from collections.abc import Sequence
 from typing import Any
@@ -12,17 +11,17 @@ import numpy as np
 
 from meshlm.config.agreement import check_data_agrees, check_settings_agree
 from meshlm.config.assembly import Settings
-from meshlm.config.changes import check_changes, saved_length
 from meshlm.config.evaluating import make_evaluator
+from meshlm.config.resuming import Resumption, refuse_imported, with_way_back
 from meshlm.config.run import Run
 from meshlm.config.starting import load_teacher, starting_point
 from meshlm.data import Dataset
 from meshlm.data.problem.datasets import report_overlap
+from meshlm.data.problem.splits import column_names
 from meshlm.errors import UserError
 from meshlm.evaluation import Evaluator
-from meshlm.features import Features
 from meshlm.mesh import bytes_per_device, hosts
-from meshlm.training import Callback, CheckpointStore, Diverged, Loop, TrainStep
+from meshlm.training import Callback, Diverged, Loop, TrainStep
 from meshlm.training.callbacks.preemption import Preemption
 from meshlm.training.callbacks.selection import asks_for_best
 from meshlm.training.folder import ModelFolder
@@ -75,42 +74,27 @@ def train(
     """
     folder.check_writable()
     resuming = folder.has_checkpoints()
+    if checkpoint not in (None, "latest") and not resuming:
+        raise UserError(f"{folder.path} has no checkpoint to go on from. Drop --checkpoint.")
     # A folder without a checkpoint has nothing to continue, so new gin files simply replace its config.
     uses_saved = resuming or (folder.exists() and not settings.gin_files)
     run = Run(settings, folder if uses_saved else None, resuming=uses_saved)
-    experiment, facts = run.experiment, folder.facts() if resuming else {}
+    experiment = run.experiment
     with run.config.active():
         check_settings_agree(run, folder, dump_graph=dump_graph, checkpoint=checkpoint)
         _check_before_tokenizing(run)
-        if resuming and facts["training_data"] is None:
-            raise UserError(
-                f"{folder.path} holds imported weights, not a run. To fine-tune them, give a new --model_dir "
-                f"and --gin.init_checkpoint={folder.path}."
-            )
+        if resuming:
+            refuse_imported(folder)
         dataset, store = run.dataset("train"), folder.checkpoints(run.vocabularies)
         batches = dataset.training_batches(experiment.batch_size, experiment.seed)
         step = _traced_step(run, dataset, experiment.timetable.total_steps(batches.count), dump_graph)
-        back_to = _step_to_go_back_to(store, checkpoint)
-        reached = max(hosts.on_chief(store.steps), default=0) if back_to is None else back_to
-        is_past = reached > step.total_steps
-        length_matters = (
-            resuming and not is_past and _length_matters(run, dataset, step, saved_length(run, batches.count))
-        )
-        changes, other_batches = (
-            check_changes(run, folder, dataset, allowed=allow_config_change, length_matters=length_matters)
+        resumption = (
+            Resumption.of(run, folder, dataset, step, checkpoint, allowed=allow_config_change)
             if resuming
-            else ([], False)
+            else Resumption()
         )
-        history, going_back = facts.get("history", []), f"went back to checkpoint {back_to}"
-        # A command that is run again, as after a preemption, does not undo its own work.
-        if history and going_back in history[-1]["changes"] and not changes and "diverged" not in facts:
-            back_to = None
-        if is_past:
-            _logger.info(
-                "The run is at step %d, past the %d asked for. Nothing was changed.",
-                reached,
-                step.total_steps,
-            )
+        if (reached := resumption.reached) > step.total_steps:
+            _logger.info("The run is at step %d, past the length asked for. Nothing was changed.", reached)
             return Summary(reached, reached, *_report_sizes(step), None)
         evaluator = _validation(run)
         check_data_agrees(run, dataset, *([evaluator.dataset] if evaluator else []))
@@ -120,18 +104,17 @@ def train(
         with folder.locked():
             if folder.has_checkpoints() != resuming:
                 raise UserError(f"Another run has just written to {folder.path}. Start again to resume it.")
-            state, progress = starting_point(run, step, store, back_to)
+            state, progress = starting_point(run, step, store, resumption.back_to)
             load_teacher(run, step, progress, may_differ=allow_config_change)
-            if other_batches and progress.batch:
+            if resumption.other_batches and progress.batch:
                 _logger.warning("The batches have changed, so a new epoch begins.")
                 progress.epoch, progress.batch = progress.epoch + 1, 0
-            if back_to is not None:
-                changes.append(going_back)
+            if resumption.back_to is not None:
                 hosts.on_chief(lambda: folder.results.remove_after(progress.step))
             own = experiment.make_callbacks(folder.path, store)
-            recorded: dict[str, Any] = {
-                "history": [*history, *[{"step": progress.step, "changes": changes}] * bool(changes)]
-            }
+            recorded: dict[str, Any] = {"history": resumption.history_at(progress.step)}
+            if columns := column_names(experiment.problem, "train"):
+                recorded |= {"columns": columns}
             if experiment.problem.format_version > 1 and any(map(asks_for_best, own)):
                 recorded |= {"opens_at": "best"}
             hosts.on_chief(lambda: run.save(folder, training_data=dataset.fingerprint, **recorded))
@@ -142,7 +125,7 @@ def train(
             try:
                 loop.fit([*callbacks, preemption, *own])
             except Diverged as error:
-                raise _with_way_back(error, folder, store, loop) from None
+                raise with_way_back(error, folder, store, loop) from None
             if not preemption.happened:
                 last = loop.results if progress.validated_step == progress.step else None
                 hosts.on_chief(lambda: folder.finish(progress.step, last))
@@ -151,41 +134,6 @@ def train(
     return Summary(
         start, progress.step, *sizes, validation, preemption.happened, preemption.interrupted, best
     )
-
-
-def _step_to_go_back_to(store: CheckpointStore, checkpoint: str | None) -> int | None:
-    if checkpoint in (None, "latest"):
-        return None
-    best = hosts.on_chief(store.best_step) if checkpoint == "best" else None
-    steps = hosts.on_chief(store.steps)
-    if best is None and checkpoint not in map(str, steps):
-        raise UserError(f"There is no checkpoint {checkpoint!r} to go on from. The folder has {steps}.")
-    return int(str(checkpoint)) if best is None else best
-
-
-def _length_matters(run: Run, dataset: Dataset, step: TrainStep, was: int) -> bool:
-    """Whether the step is another program for a run of that length, whichever schedule makes it so."""
-    if was == step.total_steps:
-        return False
-    sample = _sample(run, dataset)
-    programs = (
-        each.trace(sample).lower().as_text() for each in (step, _traced_step(run, dataset, was, None))
-    )
-    return len(set(programs)) > 1
-
-
-def _with_way_back(error: Diverged, folder: ModelFolder, store: CheckpointStore, loop: Loop) -> UserError:
-    known = store.sound_step if loop.divergence.sound_step is None else loop.divergence.sound_step
-    sound = max(
-        (each for each in hosts.on_chief(store.steps) if known is not None and each <= known), default=None
-    )
-    hosts.on_chief(lambda: folder.add_facts(diverged={"message": str(error), "sound_step": sound}))
-    if sound is not None:
-        flags = f"--model_dir={shlex.quote(str(folder.path))} --checkpoint={sound} --allow_config_change"
-        error.args = (
-            f"{error} To go on from the last sound checkpoint, add that change to `meshlm train {flags}`.",
-        )
-    return error
 
 
 def _check_before_tokenizing(run: Run) -> None:
@@ -203,17 +151,12 @@ def _traced_step(run: Run, dataset: Dataset, total_steps: int, dump_graph: str |
     step = TrainStep(
         run.model, layout, experiment.optimization, total_steps=total_steps, seed=experiment.seed
     )
-    sample = _sample(run, dataset)
+    sample = run.sample_batch(dataset)
     step.trace(sample)
     if dump_graph is not None:
         dump_graphs(step, sample, os.path.expanduser(dump_graph))
         _logger.info("The graphs are in %s.", dump_graph)
     return step
-
-
-def _sample(run: Run, dataset: Dataset) -> Features:
-    size = run.experiment.batch_size
-    return run.layout.place(dataset.sample_batch(len(run.layout.own_rows(size))), size)
 
 
 def _validation(run: Run) -> Evaluator | None:

@@ -80,7 +80,8 @@ def with_first_tokens_trained(checkpoint: Checkpoint, written: Sequence[Statemen
         return list(written)
     with Config(written).active():
         problem = configured(Problem)()
-    if problem.paired or problem.rows == "stream" or problem.format_version == 1:
+    learns_texts = not problem.paired and problem.rows != "stream" and problem.has_split("train")
+    if not learns_texts or problem.format_version == 1:
         return list(written)
     start = {"Unitransformer.start_id": checkpoint.vocabularies.targets.eos_id}
     return [*written, *as_statements(start, "init_checkpoint's EOS")]

@@ -29,6 +29,7 @@ from meshlm.data.problem.vocabularies import with_attributes
 from meshlm.data.vocabularies.vocabulary import IdVocabulary
 from meshlm.decoding import Predictor
 from meshlm.errors import UserError
+from meshlm.features import Features
 from meshlm.kernels.choice import backend_for
 from meshlm.layers import Weights, weights_of
 from meshlm.mesh import Layout, Shape, make_layout, named
@@ -156,6 +157,11 @@ class Run:
         for warning in dataset.warnings():
             _logger.warning("%s", warning)
         return dataset
+
+    def sample_batch(self, dataset: Dataset) -> Features:
+        """A batch on the mesh, to trace the step with."""
+        size = self.experiment.batch_size
+        return self.layout.place(dataset.sample_batch(len(self.layout.own_rows(size))), size)
 
     def abstract_weights(self) -> Weights:
         """The shapes and shardings of the weights. Refuses a layout that is illegal for them, or misspelt."""

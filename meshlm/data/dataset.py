@@ -8,6 +8,7 @@ import numpy as np
 
 from meshlm.data.batches import Batches, TrainingBatches
 from meshlm.data.cache.tokens import TokenCache
+from meshlm.data.holdout import among
 from meshlm.data.packing import Batch
 from meshlm.data.randomness import random_key
 from meshlm.data.report import DataReport, FeatureReport, describe_feature, list_losses
@@ -15,7 +16,6 @@ from meshlm.data.rows import WINDOW, PackedRows, PaddedRows, Rows, StreamRows
 from meshlm.data.segments import FullRowSegments, PairedSegments, PlainSegments, Segments
 
 RowKind = Literal["packed", "padded", "stream"]
-_KEYS_AT_ONCE = 1 << 22
 
 
 class Dataset:
@@ -85,10 +85,8 @@ class Dataset:
 
     def has_inputs(self, keys: np.ndarray) -> np.ndarray:
         """Whether each of these `input_keys` is that of one of its examples."""
-        found, own = np.zeros(len(keys), bool), self._cache.input_keys
-        for first in range(0, len(own), _KEYS_AT_ONCE):
-            found |= np.isin(keys, own[first : first + _KEYS_AT_ONCE])
-        return found & (keys != 0)
+        own = self._cache.input_keys
+        return np.isin(keys, own[among(own, np.sort(keys))]) & (keys != 0)
 
     def warnings(self) -> list[str]:
         """Returns a sentence for each way in which text is skipped, cut or unknown. It plans no rows."""

@@ -14,6 +14,7 @@ from meshlm.data.reading.sources import Example
 from meshlm.errors import UserError
 
 KEY_TYPE = "<u8"
+_KEYS_AT_ONCE = 1 << 20
 _LONGEST_SPLIT = 100_000  # Splitting a text takes ten times its size in memory.
 
 
@@ -26,10 +27,37 @@ def input_keys(examples: Iterable[Example]) -> np.ndarray:
 
 
 class Census(NamedTuple):
-    """The examples in each shard, and a key for each example. Those with one key stay together."""
+    """The examples in each shard, and those whose input has come before.
+
+    Attributes:
+        repeats, originals: the number of each such example, rising, and that of the first with its input.
+    """
 
     counts: list[int]
-    keys: np.ndarray
+    repeats: np.ndarray = np.zeros(0, np.int64)
+    originals: np.ndarray = np.zeros(0, np.int64)
+
+
+def _repeats(keys: np.ndarray) -> np.ndarray:
+    """[2, n], the last two fields of a census. A blank input is like no other."""
+    ordered = np.sort(keys)
+    common = np.unique(ordered[1:][(ordered[1:] == ordered[:-1]) & (ordered[1:] != 0)])
+    del ordered
+    places = np.flatnonzero(among(keys, common))
+    _, first, groups = np.unique(keys[places], return_index=True, return_inverse=True)
+    pairs = np.stack([places, places[first[groups]]])
+    return pairs[:, pairs[0] != pairs[1]]
+
+
+def among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """`np.isin` for many keys and sorted candidates, in little memory."""
+    found = np.zeros(len(keys), bool)
+    for start in range(0, len(keys) if len(ordered) else 0, _KEYS_AT_ONCE):
+        block = keys[start : start + _KEYS_AT_ONCE]
+        found[start : start + len(block)] = (
+            ordered.take(np.searchsorted(ordered, block), mode="clip") == block
+        )
+    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +77,7 @@ class Holdout:
 
     def key(self, census: Census) -> list[object]:
         """What decides it, for a cache's key."""
-        content = [hashlib.sha256(census.keys.data).hexdigest()] if self.grouped else []
+        content = [hashlib.sha256(np.stack(census[1:]).data).hexdigest()] if self.grouped else []
         return [self.fraction, self.from_end, self.side, *content]
 
     def census(
@@ -60,32 +88,35 @@ class Holdout:
         def write(folder: Path) -> None:
             keys = [input_keys(filter(None, read())) for read in shards]
             (folder / "counts").write_text(json.dumps(list(map(len, keys))))
-            np.concatenate(keys).tofile(folder / "keys")
+            np.save(folder / "repeats.npy", _repeats(np.concatenate(keys)))
 
         folder = cached("shard_counts", None, write)
         counts = json.loads((folder / "counts").read_text())
-        return Census(
-            counts, np.fromfile(folder / "keys", KEY_TYPE) if self.grouped else np.arange(sum(counts))
-        )
+        return Census(counts, *np.load(folder / "repeats.npy")) if self.grouped else Census(counts)
 
-    def choose(self, keys: np.ndarray, name: str) -> np.ndarray:
-        """Whether each example is held out."""
-        # Each example's group is numbered by where it first occurs. A blank input is like no other.
-        _, first, groups = np.unique(keys, return_index=True, return_inverse=True)
-        _, groups = np.unique(np.where(keys == 0, np.arange(len(keys)), first[groups]), return_inverse=True)
-        sizes = np.bincount(groups)
-        wanted = min(max(round(len(keys) * self.fraction), 1), len(keys) - 1)
-        if not self.paired and len(keys) > 1 and sizes.min() > wanted:
-            return self.choose(np.arange(len(keys)), name)
-        if len(sizes) < 2:
+    def choose(self, census: Census, name: str) -> np.ndarray:
+        """Whether each example is held out. A group is an example and its repeats."""
+        total, repeats = sum(census.counts), census.repeats
+        groups, wanted = total - len(repeats), min(max(round(total * self.fraction), 1), total - 1)
+        repeated, extra = np.unique(census.originals, return_counts=True)
+        smallest = 1 + (extra.min() if 0 < len(repeated) == groups else 0)
+        if not self.paired and smallest > wanted > 0:
+            return self.choose(Census(census.counts), name)
+        if groups < 2:
             raise UserError(
-                f"{name} has one {'input' if len(keys) > 1 else 'example'}, so none can be held out for "
+                f"{name} has one {'input' if total > 1 else 'example'}, so none can be held out for "
                 "validation. Set validation_file, or Problem.holdout = 0."
             )
-        order = np.arange(len(sizes))[::-1]
+        # One very common input would make up the whole split, so such groups are passed over.
+        largest = max(wanted, smallest)
+        order = groups - 1 - np.arange(min(groups, wanted + int((extra >= largest).sum())))
         if not self.from_end:
-            order = Permutation(len(sizes), random_key("holdout"))[order]
-        # One very common input would make up the whole split.
-        order = order[sizes[order] <= max(wanted, sizes.min())]
-        count = min(np.searchsorted(np.cumsum(sizes[order]), wanted) + 1, len(sizes) - 1)
-        return np.isin(groups, order[:count])
+            order = Permutation(groups, random_key("holdout"))[order]
+        firsts = order + np.searchsorted(repeats - np.arange(len(repeats)), order, side="right")
+        sizes, is_repeated = np.ones(len(firsts), np.int64), among(firsts, repeated)
+        sizes[is_repeated] += extra[np.searchsorted(repeated, firsts[is_repeated])]
+        firsts, sizes = firsts[sizes <= largest], sizes[sizes <= largest]
+        held = np.zeros(total, bool)
+        held[firsts[: min(np.searchsorted(np.cumsum(sizes), wanted) + 1, groups - 1)]] = True
+        held[repeats] = held[census.originals]
+        return held

@@ -75,6 +75,11 @@ class Decoder:
                 results[index] = found.log_probability[row, found.weight[row] > 0].astype(np.float64)
         return [results[i] for i in range(len(requests))]
 
+    def score_groups(self, groups: Sequence[Sequence[Request]], options: Decoding) -> list[list[float]]:
+        """`score`, with the results of each group of requests joined."""
+        found = iter(self.score([each for group in groups for each in group], options))
+        return [[x for _ in group for x in next(found).tolist()] for group in groups]
+
     def _prepare(self, weights: Weights, weight_type: WeightType) -> None:
         gather = preparation.fits_gathered(self.model, self._layout)
         with self._layout.active():

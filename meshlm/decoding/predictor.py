@@ -1,19 +1,18 @@
 """Predicts and scores text."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from meshlm.data import Problem, Vocabularies
 from meshlm.data.attribute_names import attribute_number
 from meshlm.decoding.decoder import Decoder
 from meshlm.decoding.options import Decoding
-from meshlm.decoding.prompts import Prompt, Prompts
-from meshlm.decoding.requests import Continuation, Request
+from meshlm.decoding.prompts import Prompts
+from meshlm.decoding.writing import Line, Output, Writer
 from meshlm.errors import UserError
 from meshlm.layers import Weights
 from meshlm.mesh import Layout
@@ -25,14 +24,6 @@ _Names = str | Iterable[str] | None
 
 # Lines are sorted by length and decoded this many at a time, which keeps memory flat for a file of any size.
 _WINDOW = 2048
-
-
-class Output(NamedTuple):
-    """A text, what `score` gives it, with EOS if it ended in one, and whether it hit a length cap."""
-
-    text: str
-    log_probability: float
-    capped: bool
 
 
 class Score(NamedTuple):
@@ -51,19 +42,12 @@ class ScoredTokens(NamedTuple):
     input_truncated: bool
 
 
-class _Line(NamedTuple):
-    text: str
-    prefix: str
-    number: int
-    attribute: int
-
-
 class Predictor:
     """A model that reads and writes text as it did in training. `meshlm.load` returns one.
 
     For a paired problem a text is the input. For a plain language model it is a prompt, which gets no
-    EOS, and the output is its continuation, with any space that comes first. Keyword options
-    are those of `Decoding`.
+    EOS, and the output is its continuation, with any space that comes first. Keyword options are those of
+    `Decoding`.
 
     A model of labelled sentences rewrites a text to `target_attribute`: one name, or a name for each text.
 
@@ -150,9 +134,9 @@ class Predictor:
         prompts = self._prompts()
         for window in _windows(self._with_attributes(_zipped(texts, targets), target_attribute)):
             parts = [prompts.to_score(*pair, attribute, eos=eos) for pair, attribute in window]
-            for part, values in zip(
-                parts, self._scores([x.requests for x in parts], self.decoding), strict=True
-            ):
+            with self._scope():
+                found = self._decoder.score_groups([x.requests for x in parts], self.decoding)
+            for part, values in zip(parts, found, strict=True):
                 yield ScoredTokens(part.ids, values, part.truncated, part.input_truncated)
         _report(prompts.remarks())
 
@@ -173,93 +157,16 @@ class Predictor:
             reported: whether the caller has already said what is cut or lost of these texts.
         """
         decoding, prompts = dataclasses.replace(self.decoding, **options), self._prompts()
-        capped: collections.Counter[str] = collections.Counter()
+        writer = Writer(self._decoder, prompts, self._prompts(), decoding, scored=scored)
         pairs = _zipped(texts, prefixes) if prefixes is not None else ((text, "") for text in _lines(texts))
         for window in _windows(self._with_attributes(enumerate(pairs), target_attribute)):
-            lines = [_Line(*pair, number, attribute) for (number, pair), attribute in window]
-            begun = [prompts.to_continue(*line, decoding) for line in lines]
-            found = self._generate(prompts, lines, begun, decoding)
-            # A prompt that fits is cut only once its output has proved to need the room.
-            for i in [i for i, best in enumerate(found) if self._ran_out(begun[i], best[0], decoding)]:
-                if not (self.paired or begun[i].truncated):
-                    begun[i] = prompts.to_continue(*lines[i], decoding, make_room=True)
-                    found[i] = [] if begun[i].truncated else found[i]
-            if again := [i for i, best in enumerate(found) if not best]:
-                redone = self._generate(
-                    prompts, [lines[i] for i in again], [begun[i] for i in again], decoding
-                )
-                for i, best in zip(again, redone, strict=True):
-                    found[i] = best
-            outputs = self._outputs(prompts, lines, begun, found, decoding, scored)
-            for prompt, best, written in zip(begun, found, outputs, strict=True):
-                out_of_positions = self._ran_out(prompt, best[0], decoding)
-                cause = (
-                    "the model's last learned position"
-                    if out_of_positions
-                    else "the length cap (max_decode_length)"
-                )
-                capped[cause] += written[0].capped
-                yield written
-        _report([] if reported else prompts.remarks())
-        _report(f"{count:,} of the outputs hit {cause}." for cause, count in (+capped).items())
+            with self._scope():
+                found = writer.write([Line(*pair, number, attribute) for (number, pair), attribute in window])
+            yield from found
+        _report([*([] if reported else prompts.remarks()), *writer.remarks()])
 
     def _prompts(self) -> Prompts:
         return Prompts(self.model, self.vocabularies, self._problem)
-
-    def _generate(
-        self, prompts: Prompts, lines: Sequence[_Line], begun: Sequence[Prompt], decoding: Decoding
-    ) -> list[list[Continuation]]:
-        def stops(i: int, ids: list[int]) -> bool:
-            return _text(prompts, lines[i], begun[i], ids, decoding)[1]
-
-        with self._scope():
-            return self._decoder.generate(
-                [x.request for x in begun], decoding, stops if decoding.stop else None
-            )
-
-    def _ran_out(self, prompt: Prompt, found: Continuation, decoding: Decoding) -> bool:
-        request = prompt.request
-        room = self.model.room(len(request.inputs or ()))
-        at_the_end = room is not None and len(request.targets) + len(found.ids) >= room
-        return at_the_end and not found.ended and len(found.ids) < decoding.max_decode_length
-
-    def _outputs(
-        self,
-        prompts: Prompts,
-        lines: Sequence[_Line],
-        begun: Sequence[Prompt],
-        found: Sequence[Sequence[Continuation]],
-        decoding: Decoding,
-        scored: bool,
-    ) -> list[list[Output]]:
-        """An output is scored again if `score` would read its text as other tokens than were picked."""
-        uncounted, outputs, pending = self._prompts(), [], {}
-        as_picked = self._problem.format_version == 1
-        for line, prompt, best in zip(lines, begun, found, strict=True):
-            for each in best:
-                text, stopped = _text(prompts, line, prompt, each.ids, decoding)
-                outputs.append(Output(text, each.log_probability, not (each.ended or stopped)))
-                request, eos = prompt.request, each.ended and not stopped
-                picked = [*request.targets, *each.ids, *[self._decoder.eos_id] * eos]
-                requests = [dataclasses.replace(request, targets=picked, number=0)]
-                is_known = not (
-                    line.prefix or stopped or (decoding.beam_size > 1 and decoding.repetition_penalty != 1)
-                )
-                if scored and (stopped or not as_picked):
-                    target = uncounted.to_score(line.text, text, line.attribute, eos=eos)
-                    if not target.truncated and target.requests != requests:
-                        requests, is_known = target.requests, False
-                if scored and not is_known:
-                    pending[len(outputs) - 1] = requests
-        for i, values in zip(pending, self._scores(list(pending.values()), decoding), strict=True):
-            outputs[i] = outputs[i]._replace(log_probability=sum(values, 0.0))
-        remaining = iter(outputs)
-        return [list(itertools.islice(remaining, len(best))) for best in found]
-
-    def _scores(self, groups: Sequence[Sequence[Request]], decoding: Decoding) -> list[list[float]]:
-        with self._scope():
-            found = iter(self._decoder.score([each for group in groups for each in group], decoding))
-        return [[x for _ in group for x in next(found).tolist()] for group in groups]
 
     def _with_attributes(self, items: Iterable[_T], names: _Names) -> Iterator[tuple[_T, int]]:
         known = self.vocabularies.attributes
@@ -273,25 +180,6 @@ class Predictor:
         if names is None or isinstance(names, str):
             return zip(items, itertools.repeat(-1 if names is None else attribute_number(names, known)))
         return _zipped(items, (attribute_number(name, known) for name in names))
-
-
-def _text(
-    prompts: Prompts, line: _Line, prompt: Prompt, ids: Sequence[int], decoding: Decoding
-) -> tuple[str, bool]:
-    """An output with its prefix, and whether a stop string has ended it."""
-    encoder, forced = prompts.encoder, prompt.request.targets[prompt.request.given :]
-    if prompts.joins:
-        text, start = (
-            encoder.join(line.prefix, encoder.continuation_text(prompt.context, ids)),
-            len(line.prefix),
-        )
-    else:
-        text, start = (
-            encoder.continuation_text((), [*forced, *ids]),
-            len(encoder.continuation_text((), forced)),
-        )
-    places = [place for each in decoding.stop if (place := text.find(each, start)) >= 0]
-    return text[: min(places, default=None)], bool(places)
 
 
 def _report(remarks: Iterable[str]) -> None:

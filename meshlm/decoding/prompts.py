@@ -50,7 +50,7 @@ class Prompts:
             self._lengths = dict.fromkeys(self._lengths, length)
         self.joins = not (self._paired and self.encoder.vocabularies.separator)
         self.counts: collections.Counter[str] = collections.Counter()
-        self._losses, self._makes_room = Losses(), problem.format_version > 1
+        self._losses, self.format_version = Losses(), problem.format_version
 
     def remarks(self) -> list[str]:
         counted = [f"{count:,} of the {what}." for what, count in (+self.counts).items()]
@@ -77,7 +77,7 @@ class Prompts:
             inputs, truncated = self._inputs(before)
             request = self._coded(Request(inputs, forced, number=number), attribute)
             return Prompt(request, before + forced if self.joins else (), truncated)
-        reason, positions = "to fit sequence_length", self._model.room(0) if self._makes_room else None
+        reason, positions = "to fit sequence_length", self._model.room(0) if self.format_version > 1 else None
         if positions is not None and (make_room or len(before) + len(forced) > room):
             left = positions - min(decoding.max_decode_length, positions // 2)
             if len(forced) < left < room:

@@ -31,6 +31,7 @@ from meshlm.training.checkpoint_files import (
 from meshlm.training.progress import Progress
 
 _logger = logging.getLogger(__name__)
+_LATEST_WITH_INTERIM = 4  # A run that keeps thousands of checkpoints should not read them all at each save.
 _OURS = re.compile(r"\d+(\.removed|\.orbax-checkpoint-tmp.*)?")
 
 
@@ -72,10 +73,10 @@ class CheckpointStore:
         rivals = [step for step, rank in ranks.items() if rank.criterion == ranks[max(ranks)].criterion]
         return min(reversed(rivals), key=lambda step: ranks[step].value, default=None)
 
-    def records(self) -> dict[int, Record]:
-        """Those that are whole, in order."""
+    def records(self, latest: int | None = None) -> dict[int, Record]:
+        """Those that are whole, in order, of all checkpoints or of the `latest` few."""
         found = {}
-        for step in self.steps():
+        for step in self.steps()[-(latest or 0) :]:
             with contextlib.suppress(DamagedCheckpoint, RemovedCheckpoint):
                 found[step] = self.record(step)
         return found
@@ -217,7 +218,6 @@ class CheckpointStore:
 
     def resume_from(self, step: int, reason: str = "damaged") -> None:
         """Makes way for later steps: renames their checkpoints `<step>.<reason>`, and drops partial ones."""
-        self.sound_step = step
         on_chief(lambda: self._clear_after(step, reason))
 
     def _clear_after(self, step: int, reason: str) -> None:
@@ -239,8 +239,10 @@ class CheckpointStore:
             return
         steps = self.steps()
         sound = [step for step in steps if self.sound_step is not None and step <= self.sound_step]
-        kept = {*self._regular_steps()[-(keep or 0) :], *steps[-1:], *sound[-1:], self.best_step()}
-        for step in set(steps) - kept:
+        records = self.records(None if keep else _LATEST_WITH_INTERIM)
+        regular = [step for step in steps if step not in records or not records[step].interim]
+        doomed = set(steps) - {*regular[-(keep or 0) :], *steps[-1:], *sound[-1:]}
+        for step in doomed and doomed - {self.best_step()}:
             self._remove(step)
 
     def _remove(self, step: int) -> None:

@@ -39,7 +39,7 @@ class ModelFolder:
         """What `meshlm.json` says.
 
         That is `format_version` and the fingerprint `training_data`. It may also have `finished_step` or
-        `diverged`, `opens_at`, and a `history` of the changes with which the run was resumed.
+        `diverged`, `opens_at`, the names of its `columns`, and a `history` of the changes on resuming.
         """
         if not self.exists():
             raise UserError(

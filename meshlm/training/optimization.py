@@ -29,8 +29,8 @@ class Optimization:
         frozen: shell patterns for weights that are not trained, such as "embedding" or "decoder/[01]".
         unfrozen: exceptions to those, and to LoRA.
         average_decay: keeps an exponential average of the weights, which is then what is evaluated and used.
-        divergence_factor: the run has diverged if its loss stays above this many times the first step's, or
-            a uniform guess's if that is more, for 50 steps or to the end. None turns that off.
+        divergence_factor: the run has diverged if its loss rises to this many times the first step's, or a
+            uniform guess's if that is more, and does not come back within 50 steps. None turns that off.
         log_norms: log the norms of each layer's weights, gradients and output.
         differentiate: replaces the differentiable step. It is called, while tracing, with the standard one
             (a function from weights and features to gradients and an outcome), the weights that are trained,

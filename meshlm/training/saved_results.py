@@ -32,27 +32,34 @@ class SavedResults:
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
 
-    def read(self, name: str) -> Saved | None:
+    def read(self, name: str, tag: str | None = None) -> Saved | None:
+        """The first evaluation has the bare name, and is found by its tag too."""
+
         def text(ending: str) -> str | None:
             path = self._folder / f"{name}.{ending}"
             return path.read_text() if path.exists() else None
 
+        if tag and tag != text("tag"):
+            return self.read(f"{name}-{tag}")
         if (metrics := text("json")) is None:
             return None
         examples = [dict(json.loads(line)) for line in (text("jsonl") or "").split("\n")[:-1]]
         data, overrides = text("fingerprint"), json.loads(text("overrides") or "{}")
         return Saved(dict(json.loads(metrics)), examples, data and data.strip(), overrides)
 
-    def write(self, name: str, results: Results, overrides: Mapping[str, str] | None = None) -> epath.Path:
+    def write(
+        self, name: str, results: Results, overrides: Mapping[str, str] | None = None, tag: str | None = None
+    ) -> epath.Path:
         """Returns the path of the examples' file. The metrics are written last."""
         path = self._folder / f"{name}.jsonl"
         self._folder.mkdir(exist_ok=True)
         if results.data is not None:
             path.with_suffix(".fingerprint").write_text(results.data + "\n")
-        if overrides:
-            path.with_suffix(".overrides").write_text(json.dumps(overrides) + "\n")
-        else:
-            path.with_suffix(".overrides").unlink(missing_ok=True)
+        for ending, text in {".overrides": overrides and json.dumps(overrides) + "\n", ".tag": tag}.items():
+            if text:
+                path.with_suffix(ending).write_text(str(text))
+            else:
+                path.with_suffix(ending).unlink(missing_ok=True)
         with atomic_text_file(path) as file:
             file.writelines(json.dumps(each, ensure_ascii=False) + "\n" for each in results.per_example())
         with atomic_text_file(path.with_suffix(".json")) as file:
@@ -70,6 +77,7 @@ class SavedResults:
             files: the names of the split's files, which go into the tag.
             is_reserved: whether the bare name is for training's own validation, which this is not.
         """
+        tag = digest([overrides, files])[:8]
         try:
             old = self.read(name)
         except (ValueError, TypeError):  # What is damaged is replaced.
@@ -82,9 +90,13 @@ class SavedResults:
                 if key not in results.columns
             }
             merged = Results(old.metrics | results.metrics, results.columns | lacking, results.data)
-            return self.write(name, merged, overrides), None
-        tag = digest([overrides, files])[:8] if old is not None or is_reserved else None
-        return self.write(f"{name}-{tag}" if tag else name, results, overrides), tag
+            return self.write(name, merged, overrides, tag), None
+        if old is None and not is_reserved:
+            return self.write(name, results, overrides, tag), None
+        first = self._folder / f"{name}.tag"
+        if first.exists() and first.read_text() == tag:  # The same files have other content now.
+            first.unlink()
+        return self.write(f"{name}-{tag}", results, overrides), tag
 
     def remove_after(self, step: int) -> None:
         """Those of steps that are about to be taken again."""

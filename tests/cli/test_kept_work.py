@@ -65,6 +65,8 @@ def test_results_are_kept_apart_by_data_and_settings(train_tiny, meshlm):
     for name, beam_size in (("a", 1), ("b", 2)):
         meshlm("eval", f"--model_dir={name}", "--split=test", "--json", beam_size=beam_size).json()
     assert compared("--split=test")[1]["difference"] is None
+    greedy = meshlm("eval", "--model_dir=b", "--split=test", "--json", beam_size=1).json()["results"]
+    assert compared("--split=test", f"--results={greedy}")[1]["difference"] == 0
 
 
 def test_a_longer_run_needs_the_flag_if_a_schedule_follows_its_length(train_tiny, meshlm):
@@ -90,13 +92,26 @@ def test_a_run_that_blows_up_is_called_diverged_and_can_go_back(train_tiny, mesh
     train_tiny("m", train_steps=10, **options).json()
     wrecked = train_tiny("m", "--allow_config_change", train_steps=20, learning_rate=30.0, **options)
     assert wrecked.status == 1 and "diverged" in wrecked.err and "--checkpoint=10" in wrecked.err
+    rerun = train_tiny("m", train_steps=20, learning_rate=30.0, **options)
+    assert rerun.status == 1 and "--checkpoint=10" in rerun.err
     assert meshlm("eval", "--model_dir=m", "--json").json()["step"] == 10
     assert meshlm("compare", "m", "--json").json()["variants"][0]["runs"][0]["status"] == "diverged"
 
     again = ["--checkpoint=10", "--allow_config_change"]
     resumed = train_tiny("m", *again, train_steps=20, **options).json()
     assert resumed["start_step"] == 10
+    assert train_tiny("m", *again, train_steps=20, **options).json()["start_step"] == 20
     assert resumed["validation"] == train_tiny("straight", train_steps=20, **options).json()["validation"]
+
+
+def test_columns_keep_their_order_when_the_training_file_is_gone(train_tiny, meshlm):
+    Path("pairs.tsv").write_text("English\tGerman\n" + "the fox\tthe dog\n" * 8)
+    Path("swapped.tsv").write_text("German\tEnglish\nthe dog\tthe fox\n")
+    options = {"Problem.source": "@TsvFiles()", "TsvFiles.header": True, "validation_file": None}
+    train_tiny("m", train_file="pairs.tsv", **options).json()
+    Path("pairs.tsv").unlink()
+    refused = meshlm("eval", "--model_dir=m", "--split=test", test_file="swapped.tsv")
+    assert refused.status == 1 and "trained on ['English', 'German']" in refused.err
 
 
 def test_an_average_can_be_begun_and_ended_on_resuming(train_tiny):

@@ -1,6 +1,7 @@
 """The same pairs in every format that is read, with their columns found by name."""
 
 import bz2
+import dataclasses
 import functools
 import gzip
 import json
@@ -9,6 +10,7 @@ import lzma
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow
 import pytest
@@ -61,6 +63,46 @@ def test_columns_are_found_by_name(source, name, text, tmp_path):
 def test_a_space_that_only_some_cells_begin_with_is_text(tmp_path):
     (tmp_path / "a.csv").write_text("input,target\nThank you very, much\n")
     assert read(TsvFiles(), tmp_path / "a.csv") == [Example("Thank you very", (" much",))]
+
+
+def test_usual_names_below_examples_are_no_header(tmp_path):
+    (tmp_path / "a.tsv").write_text("up\tdown\noutput\tinput\nleft\tright\n")
+    with pytest.raises(UserError, match=r"line 2: .* may be a header or an example"):
+        read(TsvFiles(), tmp_path / "a.tsv")
+    assert len(read(TsvFiles(header=False), tmp_path / "a.tsv")) == 3
+
+
+def test_a_first_row_like_a_header_stays_an_example_in_format_1(tmp_path):
+    (tmp_path / "a.tsv").write_text("Hello\tHallo\n" + "good night\tgute Nacht\n" * 5)
+    settings = {"source": TsvFiles(), "train_file": str(tmp_path / "a.tsv")}
+    assert len(list(Problem(**settings, format_version=1).examples("train"))) == 6
+    with pytest.raises(UserError, match="looks like a header"):
+        Problem(**settings).check_files()
+
+
+def test_a_parquet_column_that_is_not_text_is_refused_only_if_it_is_read(tmp_path):
+    parquet.write_table(
+        pyarrow.table({"English": ["a"], "German": ["b"], "ids": [[1]]}), tmp_path / "a.parquet"
+    )
+    assert read(NAMED, tmp_path / "a.parquet") == [Example("a", ("b",))]
+    with pytest.raises(UserError, match=r"\[1\] is not text"):
+        read(TsvFiles(input_column="ids", target_column="German"), tmp_path / "a.parquet")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    clean: object
+
+
+class Tupled(NamedTuple):
+    clean: object
+
+
+@pytest.mark.parametrize("kind", [Slotted, Tupled])
+def test_a_source_without_a_dict_is_known_by_its_functions_too(kind):
+    functions = [lambda text: text[:1], lambda text: text[:1], lambda text: text[:2]]
+    first, same, other = (settings_key(kind(each)) for each in functions)
+    assert first == same != other
 
 
 def test_labelled_columns_are_found_by_name(tmp_path):

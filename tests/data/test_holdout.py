@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
-from meshlm.data import Bytes, Problem, TextFiles, TsvFiles
+from meshlm.data import Bytes, Problem, TextFiles, TsvFiles, holdout
 from meshlm.data.problem.datasets import report_overlap
+from meshlm.data.randomness import Permutation, random_key
 from meshlm.errors import UserError
 
 
@@ -34,3 +36,22 @@ def test_a_glob_that_takes_in_the_validation_file_is_refused(tmp_path):
         (tmp_path / name).write_text(name)
     with pytest.raises(UserError, match=r"takes in .*valid.txt, which is validation data"):
         Problem(train_file="*.txt", validation_file="valid.txt", data_dir=str(tmp_path)).check_files()
+
+
+def test_the_choice_is_that_of_going_through_every_group_in_its_order():
+    generator = np.random.default_rng(0)
+    for _ in range(200):
+        keys = generator.zipf(1.3, generator.integers(4, 60)).astype(np.uint64) % 23
+        groups = {}
+        for number, key in enumerate(keys):
+            groups.setdefault(key or -number - 1, []).append(number)
+        members, wanted, expected = list(groups.values()), round(len(keys) * 0.3), []
+        largest = max(wanted, min(map(len, members)))
+        if len(members) < 2:
+            continue
+        order = Permutation(len(members), random_key("holdout"))[np.arange(len(members))[::-1]]
+        for group in [members[i] for i in order if len(members[i]) <= largest][: len(members) - 1]:
+            expected += group * (len(expected) < wanted)
+        census = holdout.Census([len(keys)], *holdout._repeats(keys))
+        held = holdout.Holdout(0.3, False, "held", grouped=True, paired=True).choose(census, "")
+        assert np.flatnonzero(held).tolist() == sorted(expected)

@@ -29,10 +29,6 @@ TEXTS = [
     "x <extra_id_0> y<extra_id_1>.",
 ]
 NEW_TOKENS = 8
-SCORING = {
-    False: ["mesh_shape = 'batch:1'", "Problem.rows = 'stream'"],
-    True: ["mesh_shape = 'batch:1'", "Problem.source = @TsvFiles()"],
-}
 
 
 def log_softmax(logits):
@@ -129,10 +125,9 @@ def test_a_folder_without_tokenizer_json(from_hub, tmp_path, name, files):
 def test_each_tokens_score_is_that_of_transformers_on_the_joined_text(transformers, offered, from_hub, name):
     text, folder = "Thank you very much, dear neighbour.", from_hub(name)
     model, tokenizer = peers.load(transformers, folder), transformers.AutoTokenizer.from_pretrained(folder)
+    bindings = [f"init_checkpoint = '{offered(name)}'", peers.ONE_DEVICE]
     run = Run(
-        Settings(
-            gin_params=[f"init_checkpoint = '{offered(name)}'", *SCORING[model.config.is_encoder_decoder]]
-        )
+        Settings(gin_params=bindings + ["Problem.source = @TsvFiles()"] * model.config.is_encoder_decoder)
     )
     with run.config.active():
         predictor = run.predictor(run.origin.weights(run.layout))

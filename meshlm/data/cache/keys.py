@@ -18,12 +18,14 @@ def settings_key(component: object) -> list[str]:
     The code matters while a researcher is editing it. The cache's format version covers meshlm's own, and
     settings at their defaults are left out, so that a release can add one and keep its users' caches.
     """
-    kind, settings = type(component), _ADDRESS.sub("", repr(component))
+    kind, settings = type(component), repr(component)
     if hasattr(component, "__dict__"):
         fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
         defaults = {field.name: repr(field.default) for field in fields}
         changed = (each for each in vars(component).items() if repr(each[1]) != defaults.get(each[0]))
         settings = repr(sorted((name, _stable(value, (id(component),))) for name, value in changed))
+    elif _ADDRESS.search(settings):
+        settings = repr(_stable(component, ()))
     return [kind.__qualname__, settings, *_code_of(kind)]
 
 
@@ -52,8 +54,11 @@ def _stable(value: Any, within: tuple[int, ...]) -> Any:
         return [value.pattern, value.flags]
     if isinstance(value, str) or not _ADDRESS.search(repr(value)):
         return value
+    if hasattr(value, "__dict__"):
+        return [*_code_of(type(value)), inner(vars(value))]
+    state = tuple(value) if isinstance(value, tuple) else object.__getstate__(value)  # That gives slots.
     # An object that shows nothing of its state is known by its address, and so is never found again.
-    return [*_code_of(type(value)), inner(vars(value))] if hasattr(value, "__dict__") else value
+    return value if state is None else [*_code_of(type(value)), inner(state)]
 
 
 def _function(function: Any, inner: Any) -> list[Any]:

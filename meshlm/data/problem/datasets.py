@@ -61,7 +61,11 @@ def report_overlap(problem: Problem, train: Dataset) -> dict[str, int]:
     found = {}
     for split in ("validation", "test") if not (problem.task or problem.streaming) else ():
         if is_there(problem, split):
-            shared = train.has_inputs(input_keys(problem.examples(split)))
+            try:
+                shared = train.has_inputs(input_keys(problem.examples(split)))
+            except UserError as error:  # Training does not need a test file.
+                _logger.warning("%s: %s", split, error)
+                continue
             found[split] = int(shared.sum())
             if found[split]:
                 what = "have an input that is" if problem.source.paired else "are"

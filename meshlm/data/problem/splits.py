@@ -47,14 +47,31 @@ def is_there(problem: Problem, split: str) -> bool:
     return (split == "validation" and problem.holds_out) or bool(_paths_if_there(problem, split))
 
 
-def describe_columns(problem: Problem, split: str) -> str | None:
-    """Which columns of a split's first file are read as what, if it has a header."""
+def column_names(problem: Problem, split: str) -> list[str]:
+    """Those of the two columns that are read from a split's first file, if it has a header."""
     if not isinstance(getattr(problem.source, "table", None), Table) or not is_named(problem, split):
-        return None
+        return []
     data: Any = find_split(problem, split)
-    first, second = (each.partition(".")[2].removesuffix("_column") for each in data.source.table.options)
-    names = data.source.table.columns(data.shards[0].name)
-    return names and f"the {first} is the column {names[0]!r}, and the {second} is {names[1]!r}."
+    return list(data.source.table.columns(data.shards[0].name) or ())
+
+
+def describe_columns(problem: Problem, split: str) -> str | None:
+    if not (names := column_names(problem, split)):
+        return None
+    options = cast(Any, problem.source).table.options
+    first, second = (each.partition(".")[2].removesuffix("_column") for each in options)
+    return f"the {first} is the column {names[0]!r}, and the {second} is {names[1]!r}."
+
+
+def refuse_other_order(problem: Problem, split: str, trained_on: Sequence[str]) -> None:
+    """Without the training files, a header's columns are taken by position."""
+    names, table = column_names(problem, split), getattr(problem.source, "table", None)
+    swapped = any(a.casefold() == b.casefold() for a, b in zip(names, trained_on[::-1], strict=False))
+    if table and swapped and not any(table.names):
+        raise UserError(
+            f"The {split} data has the columns {names}, and the model was trained on {list(trained_on)}. "
+            + table.advice
+        )
 
 
 def _find(problem: Problem, split: str) -> tuple[Split, list[range]]:
@@ -73,6 +90,8 @@ def _find(problem: Problem, split: str) -> tuple[Split, list[range]]:
     if version > 1:
         files = dataclasses.replace(files, source=_with_column_names(problem))
         _refuse_glob_of_other_splits(problem, files)
+    elif not _has_plain_start(files):
+        files = dataclasses.replace(files, source=dataclasses.replace(cast(Any, source), header=False))
     found, places = files.find(holdout)
     return dataclasses.replace(found, version=version), places
 
@@ -109,6 +128,19 @@ def _with_column_names(problem: Problem) -> Source:
         return source
     settings = (option.partition(".")[2] for option in table.options)
     return dataclasses.replace(source, header=None, **dict(zip(settings, names, strict=True)))
+
+
+def _has_plain_start(files: SplitFiles) -> bool:
+    """False if a table's first row only looks like a header. In format 1, such a row is an example."""
+    table = getattr(files.source, "table", None)
+    if isinstance(table, Table) and table.header is None and not any(table.names):
+        paths = [path for each in files.paths() for path in each]
+        try:
+            for path in paths:
+                table.columns(path)
+        except UserError:
+            return False
+    return True
 
 
 def _refuse_swapped_headers(table: Table, paths: Sequence[str]) -> None:

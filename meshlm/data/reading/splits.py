@@ -131,7 +131,7 @@ class Split:
     def _held_out(self) -> np.ndarray:
         """Returns whether each example from the first shard on is held out."""
         assert self.holdout is not None and self.numbers.step == 1
-        return self.holdout.choose(self._census.keys, self.describe())[self._place()[0] :]
+        return self.holdout.choose(self._census, self.describe())[self._place()[0] :]
 
     def _place(self) -> tuple[int, int]:
         """The examples in the shards before its first, and in all."""

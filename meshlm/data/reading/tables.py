@@ -68,14 +68,19 @@ class Table:
                     raise self._misshapen(path, row, width)
                 if top and row.cells == top.cells:
                     raise UserError(f"{path}, line {row.line}: the header comes again. Remove this row.")
+                cells = [row.cells[i] for i in places]
+                if odd := next((x for x in cells if isinstance(x, _NotText)), None):
+                    raise UserError(f"{path}, row {row.line}: {odd} is not text. {self.advice}")
                 more = row.cells[max(places) + 1 :] if self.keeps_more else []
-                yield Row(row.line, [row.cells[places[0]], row.cells[places[1]], *more])
+                yield Row(row.line, [*cells, *(x for x in more if not isinstance(x, _NotText))])
 
     def _find_header(self, path: str, start: Sequence[Row]) -> tuple[Row | None, Sequence[int]]:
         """Rows above the one that has the names are a title."""
         if not start or (self.header is False and extension(path) not in COLUMNAR):
             return None, (0, 1)
         wanted = [[_bare(x)] if x else usual.split() for x, usual in zip(self.names, self.usual, strict=True)]
+        first = next((row for row in start if sum(map(bool, map(str.strip, row.cells))) > 1), start[0])
+        source = self.options[0].partition(".")[0]
         for row in start[: _SAMPLE if any(self.names) else 5]:
             found = [[i for i, cell in enumerate(row.cells) if _bare(cell) in names] for names in wanted]
             if all(found) and max(map(len, found)) > 1:
@@ -84,9 +89,13 @@ class Table:
                 raise UserError(
                     f"{path}, line {row.line}: the cells are quoted. End the file's name in .csv."
                 )
+            if all(found) and not any(self.names) and row.line > first.line:
+                raise UserError(
+                    f"{path}, line {row.line}: {row.cells} may be a header or an example. {self.advice} "
+                    f"If it is an example, pass --gin.{source}.header=False."
+                )
             if all(found):
                 return row, [places[0] for places in found]
-        first = next((row for row in start if sum(map(bool, map(str.strip, row.cells))) > 1), start[0])
         place, shown = f"{path}, line {first.line}", [cell[:60] for cell in first.cells[:10]]
         if any(self.names):
             raise UserError(
@@ -99,7 +108,7 @@ class Table:
                 note(f"{place}: {shown} is skipped as a header. If it is an example, add a header above it.")
             return first, (0, 1)
         if (title := first is not start[0] and len(start[0].cells) > 1) or _looks_like_header(start):
-            kind, source = "title" if title else "header", self.options[0].partition(".")[0]
+            kind = "title" if title else "header"
             raise UserError(
                 f"{path}, line {start[0].line}: {start[0].cells[0][:60]!r} looks like a {kind}. "
                 f"{self.advice} If it is an example, pass --gin.{source}.header=False."
@@ -142,6 +151,15 @@ def _looks_like_header(start: Sequence[Row]) -> bool:
     return any(sum(" " in x.strip() for x in column) > 0.8 * len(column) for column in rest)
 
 
+class _NotText(str): ...
+
+
+def _cell(value: object) -> str:
+    if value is None or value != value:
+        return ""
+    return as_text(value, "") if isinstance(value, str | int | float) else _NotText(repr(value)[:60])
+
+
 def _rows(path: str) -> Iterator[Row]:
     if extension(path) == ".csv":
         yield from _csv_rows(path, *_find_dialect(path))
@@ -149,8 +167,7 @@ def _rows(path: str) -> Iterator[Row]:
         for number, record in read_records(path):
             assert record is not None
             yield from [Row(0, list(record))] * (number == 1)
-            scalars = (x if isinstance(x, str | int | float) and x == x else "" for x in record.values())
-            yield Row(number, [as_text(x, "") for x in scalars])
+            yield Row(number, list(map(_cell, record.values())))
     else:
         quoted = False
         for number, line in enumerate(read_lines(path), 1):

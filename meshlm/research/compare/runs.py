@@ -211,7 +211,7 @@ def _read_files(folder: ModelFolder, wanted: Wanted) -> SavedRun:
     else:
         step = store.best_step() if checkpoint == "best" else int(checkpoint)
 
-    saved = folder.results.read(f"{split}-{step}" + (f"-{wanted.tag}" if wanted.tag else ""))
+    saved = folder.results.read(f"{split}-{step}", wanted.tag)
     saved = saved or Saved({} if wanted.tag else logged.get(step, {}), [], None, {})
     vocabulary, diverged = folder.path / "vocabulary" / DESCRIPTION_FILE, facts.get("diverged")
     return SavedRun(

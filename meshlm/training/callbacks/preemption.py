@@ -42,7 +42,7 @@ class Preemption(Callback):
             return
         # Counted from this start: after a signal that comes before any step, JAX waits for step 1.
         if self._signalled or multihost_utils.reached_preemption_sync_point(step - self._first_step):
-            self.happened = True
+            self.happened = loop.divergence.postponed = True
             raise CancelFit
 
     def _stop(self, *_: object) -> None:

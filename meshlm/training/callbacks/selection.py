@@ -96,6 +96,7 @@ class Checkpoints(Callback):
             metric, self._maximize = stopping.metric, stopping.maximize
         self._metric, self._timer = _chosen_metric(loop, metric), _Timer(self.minutes)
         self._saved_step = max(self.store.steps(), default=None)
+        self.store.sound_step = loop.divergence.sound_step
         best = self.store.best_step()
         self._best = None if best is None else self.store.record(best).rank
         loop.cleanup.callback(self.store.wait)
@@ -126,7 +127,7 @@ class Checkpoints(Callback):
 
     def on_fit_end(self, loop: Loop) -> None:
         self._save(loop, None)
-        if not loop.divergence.blown_up:
+        if not loop.divergence.blown_up and not loop.divergence.postponed:
             self.store.wait()
             self.store.sound_step = None
             self.store.prune(self.keep)
@@ -135,8 +136,7 @@ class Checkpoints(Callback):
         if loop.progress.step == self._saved_step:
             return
         loop.settle()
-        if (sound := loop.divergence.sound_step) is not None:
-            self.store.sound_step = sound
+        self.store.sound_step = loop.divergence.sound_step
         if not loop.divergence.blown_up:
             self.store.save(loop.state._asdict(), loop.progress, rank=rank, keep=self.keep, interim=interim)
             self._saved_step = loop.progress.step
