@@ -182,7 +182,8 @@ class Experts(nnx.Module):
                 None if keys is None else Randomness(dispatched(keys.array.reshape(groups, -1), source))
             )
             with giving_way("batch", to="experts"):
-                own: dict[str, Any] = {"randomness": randomness, "cache": None, "records": None}
+                own: dict[str, Any] = {"randomness": randomness, "records": None}
+                own |= {"mode": "rows", "cache": None, "slot": None}
                 y = self.expert(constrain(x), _ExpertContext(**vars(context) | own))
             y = constrain(y.rename(experts="choices").transpose(*names))
         return _gather(y.array.reshape(groups, self.num_experts * size, -1), slot)

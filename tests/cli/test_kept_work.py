@@ -105,9 +105,9 @@ def test_a_run_that_blows_up_is_called_diverged_and_can_go_back(train_tiny, mesh
 
 
 def test_columns_keep_their_order_when_the_training_file_is_gone(train_tiny, meshlm):
-    Path("pairs.tsv").write_text("English\tGerman\n" + "the fox\tthe dog\n" * 8)
+    Path("pairs.tsv").write_text("English\tGerman\n" + "the fox\tthe dog\nthe hen\tthe fox\n" * 4)
     Path("swapped.tsv").write_text("German\tEnglish\nthe dog\tthe fox\n")
-    options = {"Problem.source": "@TsvFiles()", "TsvFiles.header": True, "validation_file": None}
+    options = {"Problem.source": "@TsvFiles()", "TsvFiles.header": True, "validation_file": "pairs.tsv"}
     train_tiny("m", train_file="pairs.tsv", **options).json()
     Path("pairs.tsv").unlink()
     refused = meshlm("eval", "--model_dir=m", "--split=test", test_file="swapped.tsv")

@@ -33,7 +33,7 @@ def test_the_test_split_is_counted_as_the_literature_counts_it(
         TINY,
         f"--gin.data_dir={corpora / folder}",
         "--gin.validation_file=None",
-        "--gin.Words.size=100",
+        "--gin.Words.size=3000",
     ]
     assert meshlm("train", f"--model_dir={tmp_path}", *flags, train_steps=0, batch_size=32).status == 0
     assert meshlm("eval", f"--model_dir={tmp_path}", "--split=test", "--json").json()["tokens"] == tokens

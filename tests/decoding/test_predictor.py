@@ -15,6 +15,9 @@ from tests import tiny
 pytestmark = pytest.mark.both_paths
 
 TEXTS = ["4 5 6", "", "7", "9 8 7 6 5 4 3", "2 1 2"]
+EXPERTS = functools.partial(
+    layers.Experts, expert=functools.partial(layers.FeedForward, d_ff=8), num_experts=2
+)
 
 
 class RunningSum(nnx.Module):
@@ -41,6 +44,7 @@ MODELS = {
     ),
     "prefix": lambda: tiny.language_model(10, positions="relative", scan=True, model={"open_inputs": True}),
     "encoder_decoder": lambda: tiny.encoder_decoder(10, positions="relative", num_layers=1),
+    "experts": lambda: tiny.language_model(10, layers=[EXPERTS], num_layers=1, positions="learned"),
     "stateful": lambda: tiny.encoder_decoder(
         10, layers=[RunningSum, functools.partial(layers.FeedForward, d_ff=8)]
     ),

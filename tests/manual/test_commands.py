@@ -43,6 +43,7 @@ def write_stand_ins(folder):
     pairs = [f"{line}\t{line.title()}" for line in lines(80)]
     files = dict.fromkeys(["train.tsv", "valid.tsv", "test.tsv", "pairs/valid.tsv"], pairs)
     files |= {name: lines(4) for name in ("in.txt", "rude.txt", "first.txt", "second.txt", "wiki.test.raw")}
+    files["train.csv"] = ["English,German", *(pair.replace("\t", ",") for pair in pairs)]
     files |= {"my.txt": lines(200), "labelled.tsv": lines(60, " fool\trude") + lines(60, " friend\tcivil")}
     for split, count in (("train", 2000), ("valid", 20), ("test", 20)):
         files[f"DATA/ptb.{split}.txt"] = lines(count)

@@ -102,7 +102,7 @@ def test_unknown_characters_are_reported_before_training(from_hub, tmp_path):
     (tmp_path / "pairs.tsv").write_text("a { b < c\tErdős\n", encoding="utf-8")
     bindings = [f"init_checkpoint = '{from_hub(T5_MODELS[0])}'", f"train_file = '{tmp_path / 'pairs.tsv'}'"]
     run = Run(Settings(gin_params=[*bindings, "Problem.source = @TsvFiles()"]))
-    inputs, targets = run.dataset("train").warnings()
+    inputs, targets = (x for x in run.dataset("train").warnings() if "not in the vocabulary" in x)
     assert inputs.endswith(("'{', '<'.", "'<', '{'."))
     assert targets.endswith("'ő'.")
 

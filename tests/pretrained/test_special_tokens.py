@@ -146,11 +146,13 @@ def test_an_export_makes_no_ordinary_token_special(transformers, tmp_path, piece
         assert (ids, tokenizer.decode(ids, skip_special_tokens=True)) == (vocabulary.encode(text), text)
 
 
-def test_the_export_of_a_language_model_on_pairs_tells_of_their_eos(saved, tmp_path, capsys):
+@pytest.mark.parametrize("separator", [True, None])
+def test_the_export_of_a_language_model_on_pairs_tells_of_their_eos(saved, tmp_path, capsys, separator):
     flags = [f"--model_dir={tmp_path}/run", "--gin.Problem.source=@TsvFiles()", "--gin.sequence_length=8"]
+    flags += [f"--gin.Problem.separator={separator}"]
     peers.command(capsys, "import", saved("llama"), "--vocabulary=ids", "--gin.mesh_shape=batch:1", *flags)
     assert cli.main(["export", flags[0], f"--export_dir={tmp_path}/exported"]) == 0
-    assert "Put the id 1 after each input" in " ".join(capsys.readouterr().err.split())
+    assert ("Put the id 1 after each input" in " ".join(capsys.readouterr().err.split())) == bool(separator)
     assert read_json(tmp_path / "exported/config.json")["max_position_embeddings"] == 16
 
 

@@ -131,9 +131,12 @@ def _arranged(problem: Problem, split: str, vocabularies: Vocabularies, cache: T
 def _refuse_mostly_unknown(split: str, cache: TokenCache, vocabularies: Vocabularies) -> None:
     for key, feature in cache.features.items():
         losses = stored_losses(feature.summary)
-        # In a line or two, a vocabulary of words may well know few.
-        enough = losses.characters >= _ENOUGH_WORD_CHARACTERS or not getattr(vocabularies, key).joiner
-        if enough and 2 * losses.unknown_characters > losses.characters:
+        if getattr(vocabularies, key).joiner:
+            # A vocabulary of words leaves out the rare ones, which are long. In a line it may know few.
+            words = feature.num_tokens - (len(feature.offsets) - 1)
+            if losses.characters < _ENOUGH_WORD_CHARACTERS or 2 * losses.unknown_tokens <= words:
+                continue
+        if 2 * losses.unknown_characters > losses.characters:
             raise UserError(
                 f"{split}: {losses.describe(key)[0]} With most of the text unknown, losses and scores "
                 "would mean nothing. Use a model or a vocabulary that covers this text."
