@@ -56,7 +56,7 @@ def predictor(
     kind, mesh_shape="batch:1", rules="batch:batch,heads:model,vocab:model,length:length", length=48
 ):
     model, layout, vocabulary = MODELS[kind](), make_layout(mesh_shape, rules), IdVocabulary(10)
-    source = TextFiles() if kind in ("causal", "no_start_token") else TsvFiles()
+    source = TextFiles() if kind in ("causal", "no_start_token", "experts") else TsvFiles()
     problem = Problem(source=source, sequence_length=length, input_length=8 if source.paired else None)
     weights = tiny.placed_weights(model, layout, scale=0.7)
     return Predictor(
