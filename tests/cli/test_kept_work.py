@@ -87,6 +87,7 @@ def test_a_shorter_length_leaves_a_finished_run_as_it_is(train_tiny):
     assert snapshot("m") == before
 
 
+@pytest.mark.slow
 def test_a_run_that_blows_up_is_called_diverged_and_can_go_back(train_tiny, meshlm):
     options = {"keep_checkpoints": 1, "checkpoint_period": 1, "Optimization.schedule": 1, "eval_period": 100}
     train_tiny("m", train_steps=10, **options).json()

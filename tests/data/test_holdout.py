@@ -7,7 +7,7 @@ from meshlm.data.randomness import Permutation, random_key
 from meshlm.errors import UserError
 
 
-@pytest.mark.parametrize("source", [TsvFiles(), TextFiles()], ids=["pairs", "text"])
+@pytest.mark.parametrize("source", [TsvFiles(header=False), TextFiles()], ids=["pairs", "text"])
 def test_equal_inputs_fall_on_one_side_however_the_files_are_cut(source, tmp_path):
     rows = [f"input {n % 100}" + f"\ttarget {n}" * source.paired + "\n" for n in range(300)]
     for name, part in {"whole": rows, "part-0": rows[:130], "part-1": rows[130:]}.items():

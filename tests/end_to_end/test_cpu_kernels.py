@@ -22,6 +22,7 @@ def command(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_model_from_the_native_kernels_predicts_the_same_without_a_compiler(command):
     macros = {"train_file": "text.txt", "train_steps": 60, "num_layers": 1, "mesh_shape": "batch:1"}
     flags = [f"--gin.{name}={value}" for name, value in macros.items()]

@@ -30,6 +30,7 @@ def weighted_scores(targets, scores):
     return {"loss": sum(len(target) * score for target, score in zip(targets, scores, strict=True))}
 
 
+@pytest.mark.slow
 def test_a_mixture_trains_and_its_metrics_are_those_of_seqios_evaluator(
     meshlm, register, seqio, pieces, tmp_path
 ):
