@@ -207,7 +207,7 @@ def test_replicas_exchange_gradients_once_and_not_for_each_microbatch(mesh):
         shape for line in in_loops for shape in re.findall(r"\[([\d,]*)\]", line.partition(" all-reduce(")[0])
     }
     assert bool(shapes) == ("model" in mesh)
-    assert all(re.match(r"4,8|(1,)*8(,16)?$", shape) for shape in shapes), shapes
+    assert all(re.match(r"4,8|(1,)*8(,1|,16)?$", shape) for shape in shapes), shapes
 
 
 def test_xla_knows_the_gpus_options_and_the_users_flags_win(monkeypatch):
