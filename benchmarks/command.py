@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.harness import machine
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report
-from benchmarks.workloads import decoding, lm_harness, overheads, training
+from benchmarks.workloads import decoding, lm_harness, overheads, race, training
 from benchmarks.workloads.trainers import TURN
 
 WORKLOADS: dict[str, Callable[[Options, Report], None]] = {
@@ -28,6 +28,7 @@ WORKLOADS: dict[str, Callable[[Options, Report], None]] = {
     "long": training.long_rows,
     "cycle": training.cycle,
     "gpu": training.gpu,
+    "shakespeare": race.shakespeare,
     "translate": decoding.translate,
     "int8": decoding.int8,
     "cold": decoding.cold,
@@ -83,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("workloads", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    add("--data_dir", type=_path, help="the folder with ptb/, multi30k/, yelp/ and lambada/")
+    add("--data_dir", type=_path, help="the folder with ptb/, multi30k/ and the other data sets")
     add("--work_dir", type=_path, help="keeps models and caches for later runs; by default, nothing is kept")
     add("--json_file", type=_path, help="also write the figures of every round here")
     add("--rounds", type=_count, default=3, help="default 3")
@@ -98,8 +99,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("training").add_argument
     add("--steps", type=int, default=20, help=f"of which the first {TURN} are not timed (default 20)")
     add("--init_checkpoint", help="for cycle: a trained model, whose rewrites end as real ones do")
-    add = parser.add_argument_group("decoding").add_argument
     counts: dict[str, Any] = {"type": _count, "nargs": "+", "metavar": "N"}
+    add("--race_steps", **counts, default=[300, 1500], help="for shakespeare: meshlm's (default 300 1500)")
+    add("--peer_steps", type=_count, default=2000, help="and PyTorch's (default 2000)")
+    add = parser.add_argument_group("decoding").add_argument
     add("--beam_sizes", **counts, default=[1, 4], help="for translate, int8 and cold (default 1 4)")
     add("--batch_sizes", **counts, default=[1, 16], help="for generate (default 1 16)")
     add(

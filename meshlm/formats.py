@@ -43,6 +43,7 @@ SWEEP = Format("sweep", 2)
 
 # Gin names that the first release lacked. A researcher's stored run may have a class of its own so named.
 LATER_NAMES = frozenset({
-    "ChatFiles", "DPO", "Fp8Products", "GatedDeltaNet", "Int8Products", "LatentAttention", "MuP",
-    "PreferenceFiles", "PretrainedTokenizer", "SkipSpikes", "WeightsAndBiases", "YaRNPositions",
+    "ChatFiles", "Convolution", "DPO", "Fp8Products", "GatedDeltaNet", "Int8Products", "LatentAttention",
+    "MuP", "Pointer", "PreferenceFiles", "PretrainedTokenizer", "Ranking", "SkipSpikes",
+    "WeightsAndBiases", "YaRNPositions",
 })  # fmt: skip

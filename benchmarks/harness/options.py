@@ -30,6 +30,8 @@ class Options:
     rounds: int
     steps: int
     init_checkpoint: str | None
+    race_steps: Sequence[int]
+    peer_steps: int
     beam_sizes: Sequence[int]
     batch_sizes: Sequence[int]
     peer_batch_sizes: Sequence[int]

@@ -1,4 +1,4 @@
-"""Score any system's rewrites to another attribute, beside the baseline that copies its input."""
+"""Score any system's rewrites to another attribute, beside copying the input and deleting words."""
 
 import argparse
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> Result:
     from meshlm.cli import line_files
     from meshlm.data import read_lines
     from meshlm.data.transfer.names import attribute_number
-    from meshlm.evaluation.scorers import beside_baseline
+    from meshlm.evaluation.scorers import beside_baselines
     from meshlm.run.evaluating import open_judge
 
     groups = [arguments.input_file, arguments.rewrite_file, arguments.target_attribute]
@@ -50,9 +50,14 @@ def run(arguments: argparse.Namespace) -> Result:
     for name in arguments.target_attribute if known else ():
         attribute_number(name, known)
     judge = open_judge(opened, known)
-    scores, copied = (judge(sources, texts, attributes, references) for texts in (rewrites, sources))
-    lines = [f"{'':<20}{'rewrites':>10}{'copying':>10}"]
-    for name, value in scores.overall.items():
-        text = f"  {value}" if isinstance(value, str) else f"{value:>10.4g}{copied.overall[name]:>10.4g}"
-        lines.append(f"{name:<20}{text}")
-    return Result({"examples": len(rows), **beside_baseline(scores, copied)}, "\n".join(lines))
+    systems = {"rewrites": rewrites, **judge.baselines(sources, attributes)}
+    found = {name: judge(sources, texts, attributes, references) for name, texts in systems.items()}
+    lines = [" " * 20 + "".join(f"{name:>10}" for name in found)]
+    for name, value in found["rewrites"].overall.items():
+        cells = (
+            [f"  {value}"]
+            if isinstance(value, str)
+            else [f"{x.overall[name]:>10.4g}" for x in found.values()]
+        )
+        lines.append(f"{name:<20}{''.join(cells)}")
+    return Result({"examples": len(rows), **beside_baselines(found.pop("rewrites"), found)}, "\n".join(lines))

@@ -19,9 +19,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Result:
     from meshlm.evaluation.evaluator import describe_metrics
-    from meshlm.research.scorers import train_scorers
+    from meshlm.run.scorer_training import train_scorers
+    from meshlm.run.training import train
 
-    summaries = train_scorers(flags.run_without_weights(arguments), arguments.scorer_param)
+    summaries = train_scorers(flags.run_without_weights(arguments), train, arguments.scorer_param)
     lines = [
         f"{name}: step {each.final_step}  {describe_metrics(each.validation or {})}"
         for name, each in summaries.items()

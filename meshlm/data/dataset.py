@@ -34,6 +34,11 @@ class Dataset(Protocol):
     fingerprint: str
     num_examples: int
 
+    @property
+    def stride(self) -> int | None:
+        """That of its sliding window, if its rows overlap."""
+        return None
+
     def training_batches(self, batch_size: int, seed: int) -> TrainingBatches:
         """Returns batches whose order and noise are drawn anew for each epoch."""
         return TrainingBatches(functools.partial(self.epoch, seed), batch_size)
@@ -94,6 +99,10 @@ class CachedDataset(Dataset):
     def __post_init__(self) -> None:
         self.lengths = self.segments.lengths
         self.fingerprint, self.num_examples = self.cache.fingerprint, self.cache.num_examples
+
+    @property
+    def stride(self) -> int | None:
+        return self.segments.stride
 
     def epoch(self, seed: int, number: int) -> Epoch:
         segments, key = self.segments, random_key("shuffle", seed, number) if self.shuffle else None

@@ -37,7 +37,14 @@ from meshlm.data.reading.files import FileSource, table_of
 from meshlm.data.reading.locations import MissingData, is_absolute
 from meshlm.data.reading.sources import Example, Source, TextFiles
 from meshlm.data.report import refuse_mostly_unknown
-from meshlm.data.segments import NoisedSegments, PairedSegments, Segments, StreamSegments, TextSegments
+from meshlm.data.segments import (
+    NoisedSegments,
+    PairedSegments,
+    Segments,
+    SlidingWindows,
+    StreamSegments,
+    TextSegments,
+)
 from meshlm.data.transfer.attributes import Attributes
 from meshlm.data.transfer.dataset import TransferDataset
 from meshlm.data.transfer.names import find_attributes
@@ -48,7 +55,7 @@ from meshlm.data.vocabularies.saved import Vocabularies, load_vocabulary
 from meshlm.data.vocabularies.vocabulary import Vocabulary
 from meshlm.errors import UserError, require_positive, suggestion
 from meshlm.formats import FIRST_MODEL_FOLDER, MODEL_FOLDER
-from meshlm.parameters import DATA_ORDER, EXECUTION, PATH, VOCABULARY
+from meshlm.parameters import DATA_ORDER, EVALUATION, EXECUTION, PATH, VOCABULARY
 
 _logger = logging.getLogger(__name__)
 
@@ -80,6 +87,8 @@ class Problem:
         sequence_length: the targets' row length.
         input_length: the inputs' row length, or None for the same.
         rows: "packed" (several examples a row), "padded" (one) or "stream" (continuous text).
+        evaluation_stride: scores continuous text in a window that slides by this many tokens, so that tokens
+            have more of a row before them. By default rows do not overlap.
         task_prefix: text to put before every input.
         noise: makes inputs and targets out of plain text.
         attributes: the settings for a source of labelled sentences.
@@ -107,6 +116,7 @@ class Problem:
     sequence_length: int = 256
     input_length: int | None = None
     rows: RowKind = "packed"
+    evaluation_stride: Annotated[int | None, EVALUATION] = None
     task_prefix: str = ""
     noise: Noise | None = None
     attributes: Attributes | None = None
@@ -119,6 +129,7 @@ class Problem:
 
     def __post_init__(self) -> None:
         require_positive(sequence_length=self.sequence_length, input_length=self.input_length)
+        require_positive(evaluation_stride=self.evaluation_stride)
         if self.rows not in (kinds := typing.get_args(RowKind)):
             raise UserError(
                 f"Problem.rows is {self.rows!r}, not one of {kinds}.{suggestion(self.rows, kinds)}"
@@ -541,9 +552,10 @@ class Problem:
             refuse_mostly_unknown(split, cache, vocabularies)
         if self.attributes:
             options = self.attributes if split == "train" else self.attributes.for_evaluation()
-            return TransferDataset(
-                cache, Sentences(cache, options, vocabularies, length, packed=packed), *order
+            sentences = Sentences(
+                cache, options, vocabularies, length, packed=packed, by_word=self._after_format_1
             )
+            return TransferDataset(cache, sentences, *order)
         if self.conversations:
             return ChatDataset(cache, ChatSegments(cache, length, start_id), *order)
         if self.parallel_streams and split == "train":
@@ -562,6 +574,8 @@ class Problem:
                 repeat_inputs=repeat_inputs,
                 start_id=start_id if isinstance(self.source, PreferenceFiles) and not separator else None,
             )
+        elif self.evaluation_stride and split != "train":
+            segments = SlidingWindows(cache, length, min(self.evaluation_stride, length))
         else:
             segments = (StreamSegments if self.rows == "stream" else TextSegments)(cache, length)
         return CachedDataset(cache, segments, *order)
@@ -596,6 +610,8 @@ class Problem:
             self._refuse(reason, "task_prefix", "input_length")
         if self.rows == "stream" and (self.paired or self.conversations):
             raise UserError("Problem.rows = 'stream' is for plain text without noise. Use 'packed'.")
+        if self.rows != "stream":
+            self._refuse("is for continuous text, with Problem.rows = 'stream'", "evaluation_stride")
         if self.separator is False and (self._source.tokenized or not self.source.paired):
             raise UserError(f"Problem.separator = False is for pairs of texts, which {source} does not give.")
 

@@ -8,7 +8,7 @@ import numpy as np
 from meshlm.data import ragged
 from meshlm.data.cache.tokens import CachedFeature, TokenCache
 from meshlm.data.noise import Budget, Noise
-from meshlm.data.packing import Batch, Contents, fill_rows, pack_in_order
+from meshlm.data.packing import Batch, Contents, TokenValues, fill_rows, pack_in_order
 from meshlm.data.randomness import Permutation, random_bits, random_key
 from meshlm.data.vocabularies.vocabulary import Vocabulary
 from meshlm.errors import UserError
@@ -22,12 +22,14 @@ class Segments(abc.ABC):
 
     Attributes:
         lengths: the row length of each key.
+        stride: the tokens from the start of one segment to the next, if they overlap.
         split_examples: how many examples make more than one segment.
         limits: for a feature that is truncated, the most cached tokens that are kept, of any text or of each.
     """
 
     count: int
     lengths: dict[str, int]
+    stride: int | None = None
     split_examples = 0
     limits: Mapping[str, int | np.ndarray] = {}
 
@@ -124,6 +126,24 @@ class StreamSegments(Segments):
         line_starts = np.maximum(offsets[lines], starts[span])
         line_sizes = np.minimum(offsets[lines + 1], (starts + lengths)[span]) - line_starts
         return Contents({"targets": tokens}, self._cache.columns(lines, line_sizes, line_starts))
+
+
+class SlidingWindows(StreamSegments):
+    """Continuous text in rows that overlap. Each token is scored once, in the first row that has it."""
+
+    def __init__(self, cache: TokenCache, length: int, stride: int):
+        super().__init__(cache, length)
+        self.stride, self.count = stride, 1 + max(0, -(-(self._total - length) // stride))
+
+    def sizes(self, indices: np.ndarray, noise_key: NoiseKey) -> dict[str, np.ndarray]:
+        return {"targets": np.minimum(self._total - indices * self.stride, self._length)}
+
+    def read(self, indices: np.ndarray, noise_key: NoiseKey) -> Contents:
+        sizes = self.sizes(indices, noise_key)["targets"]
+        contents = self._spans(indices * self.stride, sizes)
+        is_new = ragged.ranges(0, sizes) >= np.repeat((indices > 0) * (self._length - self.stride), sizes)
+        weights = contents.columns.get("weights", TokenValues(np.ones(len(is_new), np.int32))).values
+        return contents._replace(columns=contents.columns | {"weights": TokenValues(weights * is_new)})
 
 
 class NoisedSegments(Segments):

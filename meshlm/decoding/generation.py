@@ -85,10 +85,11 @@ def prefill(
         padding_first = lift(lambda real: jnp.argsort(real, stable=True), over=["length"])(labels.segment > 0)
         tokens = labels.reordered(padding_first).shifted(model.start_id)
         cache: dict[str, Any] = {}
-        states = model.decode(tokens.ids, model.context(tokens, memory, cache=cache))
+        states, readout = _output(model, tokens.ids, model.context(tokens, memory, cache=cache))
         rows = Shape(batch=len(limit))
         beams = rows | Shape(length=search.width)
-        logits = _logits(model, states.select(length=-1)).broadcast_to(beams)
+        last = jax.tree.map(lambda x: x.select(length=-1), states, is_leaf=is_named)
+        logits = readout(last).broadcast_to(beams)
         # The last label is the placeholder.
         prompt = where(
             (labels.segment > 0) & (labels.position < labels.position.max("length")), labels.ids, -1
@@ -179,7 +180,8 @@ def advance(
             path="decoder",
         )
         with stationary_weights() if model.decodes_in_shards else contextlib.nullcontext():
-            logits = _logits(model, model.decode(old.ids, context))
+            states, readout = _output(model, old.ids, context)
+            logits = readout(states)
         # The loop needs the same order of dimensions at every step, which a layer need not care about.
         cache = jax.tree.map(
             lambda new, was: new.transpose(*was.names), context.cache, old.cache, is_leaf=is_named
@@ -211,9 +213,8 @@ def generate(
     return search.result(advance(model, search, padded(begun, cache_slot=slots)).search)
 
 
-def _logits(model: Model, states: NamedTensor) -> NamedTensor:
-    states, readout = model.embedding.readout(states)
-    return readout(states)
+def _output(model: Model, ids: NamedTensor, context: Context) -> Any:
+    return model.output(model.decode(ids, context), ids, context)
 
 
 def _extend(

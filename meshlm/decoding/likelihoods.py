@@ -19,9 +19,11 @@ from meshlm.data.ragged import Ragged
 from meshlm.decoding.requests import Request, rounded
 from meshlm.features import Features, Tokens
 from meshlm.layers import LSTM, RNN, Context
-from meshlm.mesh import Layout, NamedTensor, lift, take, where
+from meshlm.layers.convolution import ShortConvolution
+from meshlm.layers.records import Records
+from meshlm.mesh import Layout, NamedTensor, is_named, lift, take, where
 from meshlm.mesh.hosts import fetch
-from meshlm.models import Model
+from meshlm.models import Model, Prediction
 
 _logger = logging.getLogger(__name__)
 
@@ -118,7 +120,8 @@ def _groups(numbers: list[int], requests: Sequence[Request], most_scored: int) -
 def _follows_mask(model: Model) -> bool:
     """Whether it is known to mix tokens only as the mask says. A convolution would read the choice before."""
     return all(
-        type(each).__module__.startswith(("meshlm.", "flax.")) and not isinstance(each, RNN | LSTM)
+        type(each).__module__.startswith(("meshlm.", "flax."))
+        and not isinstance(each, RNN | LSTM | ShortConvolution)
         for _, each in nnx.iter_modules(model)
     )
 
@@ -174,19 +177,18 @@ def _contents(segments: Sequence[_Segment], *, several: bool) -> Contents:
     )
 
 
-def _states(model: Model, features: Features) -> tuple[NamedTensor, Tokens]:
-    """The decoder's final states, and what they predict."""
+def _predict(model: Model, features: Features) -> Prediction:
     if "targets_branch" not in features:
-        whole = model(features)
-        return whole.hidden, whole.labels
+        return model(features)
     tokens = Tokens.of(features, "targets")
     own = tokens.segment, tokens.columns["branch"], tokens.columns["place"]
     segment, branch, position = own
     key_segment, key_branch, key_position = (x.rename(length="memory_length") for x in own)
     offset = -position + key_position
     mask = (segment == key_segment) & ((branch == key_branch) | (key_branch == 0)) & (offset <= 0)
-    hidden = model.decode(tokens.ids, Context(segment, position, mask, offset, path="decoder"))
-    return hidden, dataclasses.replace(tokens, ids=tokens.columns["label"])
+    context = Context(segment, position, mask, offset, path="decoder")
+    states, readout = model.output(model.decode(tokens.ids, context), tokens.ids, context)
+    return Prediction(states, readout, dataclasses.replace(tokens, ids=tokens.columns["label"]), Records())
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -195,11 +197,15 @@ def _score(model: Model, features: Features, most_scored: int) -> tuple[Any, ...
 
     A row's scored tokens are moved to its front, so that no others need logits.
     """
-    states, labels = _states(model, features)
-    front = lift(lambda scored: jnp.argsort(~scored, stable=True), over=["length"])(labels.weight > 0)
+    whole = _predict(model, features)
+    front = lift(lambda scored: jnp.argsort(~scored, stable=True), over=["length"])(whole.labels.weight > 0)
     front = front.select(length=slice(most_scored))
-    labels = labels.reordered(front)
-    hidden = where(labels.weight > 0, take(states, "length", front), 0)
-    _, scores = model.predict(hidden.transpose(*states.names), labels).cross_entropy()
+    labels = whole.labels.reordered(front)
+
+    def moved(x: NamedTensor) -> NamedTensor:
+        return take(where(whole.labels.weight > 0, x, 0), "length", front).transpose(*x.names)
+
+    states = jax.tree.map(moved, whole.states, is_leaf=is_named)
+    _, scores = dataclasses.replace(whole, states=states, labels=labels).cross_entropy()
     fields = (where(labels.weight > 0, labels.example, -1), scores.log_probability, scores.correct)
     return tuple(field.transpose("batch", "length").array for field in fields)

@@ -17,6 +17,7 @@ from meshlm.decoding.inspection import Inspection, gradients, inspect
 from meshlm.decoding.options import Decoding
 from meshlm.decoding.preparation import restored
 from meshlm.decoding.prompts import Line, Prompts, Target, Text
+from meshlm.decoding.ranking import Ranker
 from meshlm.decoding.requests import as_arrays, longest
 from meshlm.decoding.writing import Output, Writer
 from meshlm.errors import UserError
@@ -65,6 +66,7 @@ class Predictor:
     Args:
         weights: are taken out of their dictionary, so that they are held only in their prepared form.
         scope: a context to enter around each use of the model.
+        ranker: chooses among several rewrites to an attribute.
     """
 
     def __init__(
@@ -77,9 +79,10 @@ class Predictor:
         *,
         weights: Weights | None = None,
         scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        ranker: Ranker | None = None,
     ) -> None:
         model.check_lengths(problem.lengths)
-        self.model, self.vocabularies, self.decoding = model, vocabularies, decoding
+        self.model, self.vocabularies, self.decoding, self.ranker = model, vocabularies, decoding, ranker
         self.paired, self.needs_inputs = problem.paired, problem.paired or problem.conversations
         self._problem, self._scope, self.encoder = problem, scope, problem.encoder(vocabularies)
         self._decoder = Decoder(model, layout, vocabularies.targets.eos_id, vocabularies.targets.stop_ids)
@@ -168,12 +171,18 @@ class Predictor:
         """
         decoding, (texts, make_prompts) = dataclasses.replace(self.decoding, **options), self._prompts(texts)
         prompts = make_prompts()
-        writer = Writer(self._decoder, prompts, make_prompts(), decoding, scored=scored)
+        ranker = self.ranker if decoding.temperature == 0 else None
+        search = ranker.search(decoding) if ranker else decoding
+        writer = Writer(self._decoder, prompts, make_prompts(), search, scored=scored or bool(ranker))
         pairs = _zipped(texts, prefixes) if prefixes is not None else ((text, "") for text in _lines(texts))
         for window in _windows(self._with_conditions(enumerate(pairs), target_attribute, columns)):
             with self._scope():
                 found = writer.write([Line(*pair, number, condition) for (number, pair), condition in window])
-            yield from found
+            if ranker:
+                found = ranker(
+                    found, [self.vocabularies.attributes[x.columns["attribute"]] for _, x in window]
+                )
+            yield from (outputs[: decoding.n_best] for outputs in found)
         _report([*([] if reported else prompts.remarks()), *writer.remarks()])
 
     def inspect(

@@ -17,7 +17,7 @@ from meshlm.decoding import Decoding, Predictor
 from meshlm.decoding.scoring import TokenResults, score_tokens
 from meshlm.errors import UserError
 from meshlm.evaluation.bits import count_bits
-from meshlm.evaluation.metrics import Bleu, Metric, perplexity, score_outputs
+from meshlm.evaluation.metrics import BASELINES, Bleu, Metric, perplexity, score_outputs
 from meshlm.features import Features
 from meshlm.layers import Weights, with_weights
 from meshlm.mesh import Layout
@@ -26,7 +26,7 @@ from meshlm.models import Model
 from meshlm.objectives import Mean, Objective, Step, run_objective
 from meshlm.objectives.objective import loss_name, pooled
 
-RESERVED = ("loss", "perplexity", "tokens", "examples", "step", "split", "epoch", "capped_outputs")
+RESERVED = ("loss", "perplexity", "tokens", "examples", "step", "split", "epoch", "capped_outputs", "stride")
 """No other metric may replace these, which compare runs and choose checkpoints."""
 _NUMBERS = ("targets_example", "codeprefixedtargets_example")
 _LAST_STEP = 2**30  # The same in every validation, so that their results compare.
@@ -37,7 +37,10 @@ def describe_metrics(metrics: Mapping[str, Any]) -> str:
     lines: dict[str, list[str]] = {}
     for name, x in metrics.items():
         if not isinstance(x, str) and not name.startswith("baseline_"):
-            baseline = f" (copying {metrics[key]:.3g})" if (key := f"baseline_{name}") in metrics else ""
+            theirs = [
+                f"{kind} {metrics[y + name]:.3g}" for kind, y in BASELINES.items() if y + name in metrics
+            ]
+            baseline = f" ({', '.join(theirs)})" if theirs else ""
             shown = f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.5g}{baseline}"
             lines.setdefault(name.rpartition("/")[0], []).append(shown)
     return "\n  ".join(map("  ".join, lines.values()))
@@ -284,6 +287,7 @@ class Evaluator:
     def conditions(self, metric: str) -> str:
         """A fingerprint of all that a metric depends on besides the weights."""
         facts: list[object] = [self.fingerprint, self.dataset.lengths]
+        facts += filter(None, [self.dataset.stride])
         if self.text and metric in self.text.metric_names:
             facts += [_StoredDecoding(self.text.predictor.decoding), self.text.settings(metric)]
         if self.benchmarks and metric in self._task_metrics:
@@ -317,6 +321,8 @@ class Evaluator:
             "tokens": tally.tokens.astype(int).tolist(),
             "correct": tally.correct.astype(int).tolist(),
         }
+        if self.dataset.stride:
+            metrics["stride"] = self.dataset.stride
         if self._sizes:
             counted, per_example = count_bits(self._sizes, tally.log_probability, tally.tokens, self._num_ids)
             metrics, columns = metrics | counted, columns | per_example

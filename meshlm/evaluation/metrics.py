@@ -9,13 +9,14 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, runt
 
 import regex
 
+from meshlm.data.transfer.words import WITHOUT_SPACES
 from meshlm.parameters import EVALUATION
 
-_WITHOUT_SPACES = "".join(
-    rf"\p{{{name}}}" for name in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
-)
-_HAN, _HANGUL, _UNSPACED = map(regex.compile, (r"\p{Han}", r"\p{Hangul}", f"[{_WITHOUT_SPACES}]"))
-_WORD = regex.compile(rf"(?V1)[[{_WITHOUT_SPACES}]&&\w]|[[\p{{L}}\p{{M}}\p{{Nd}}]--[{_WITHOUT_SPACES}]]+")
+_HAN, _HANGUL, _UNSPACED = map(regex.compile, (r"\p{Han}", r"\p{Hangul}", f"[{WITHOUT_SPACES}]"))
+_WORD = regex.compile(rf"(?V1)[[{WITHOUT_SPACES}]&&\w]|[[\p{{L}}\p{{M}}\p{{Nd}}]--[{WITHOUT_SPACES}]]+")
+
+BASELINES = {"copying": "baseline_", "deletion": "baseline_deletion_"}
+"""What comes before a metric's name when it is a baseline's."""
 
 References = Sequence[Sequence[str]]
 """For each example, one reference or more."""

@@ -4,15 +4,16 @@ import collections
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from meshlm.data import Vocabulary
 from meshlm.data.transfer.names import attribute_number
+from meshlm.data.transfer.words import plain
 from meshlm.decoding import Predictor
 from meshlm.errors import UserError
-from meshlm.evaluation.metrics import Bleu, References, Scores, perplexity
+from meshlm.evaluation.metrics import BASELINES, Bleu, References, Scores, perplexity
 
 # Arora et al.'s constant: a token that is this share of the text counts half.
 _COMMON = 1e-3
@@ -20,10 +21,15 @@ _COMMON = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
-    """A model that maps a text to the name of its attribute. It picks the likeliest of `attributes`."""
+    """A model that maps a text to the name of its attribute. It picks the likeliest of `attributes`.
+
+    Attributes:
+        reads_words: whether it was trained on texts without their capitals and spacing.
+    """
 
     predictor: Predictor
     attributes: Sequence[str]
+    reads_words: bool = False
 
     def __post_init__(self) -> None:
         if not self.predictor.paired:
@@ -36,11 +42,19 @@ class Classifier:
     def __call__(self, texts: Sequence[str], wanted: Sequence[str]) -> list[bool]:
         """Whether each text has the attribute that is wanted of it."""
         numbers = [attribute_number(name, self.attributes) for name in wanted]
-        scores = [
-            [each.log_probability for each in self.predictor.score(texts, [name] * len(texts))]
-            for name in self.attributes
-        ]
-        return (np.argmax(scores, axis=0) == numbers).tolist()
+        return (self._scores(texts).argmax(0) == numbers).tolist()
+
+    def log_probabilities(self, texts: Sequence[str], wanted: Sequence[str]) -> list[float]:
+        """That each text has the attribute that is wanted of it."""
+        numbers, scores = [attribute_number(name, self.attributes) for name in wanted], self._scores(texts)
+        return (scores[numbers, np.arange(len(texts))] - np.logaddexp.reduce(scores)).tolist()
+
+    def _scores(self, texts: Sequence[str]) -> np.ndarray:
+        """[attributes, texts]."""
+        places: dict[str, int] = {}
+        order = [places.setdefault(plain(x) if self.reads_words else x, len(places)) for x in texts]
+        found = (self.predictor.score(list(places), [name] * len(places)) for name in self.attributes)
+        return np.array([[each.log_probability for each in row] for row in found])[:, order]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,11 +89,13 @@ class Judge:
         classifier: from texts and the attributes wanted of them, to whether each has it.
         language_model: gives fluency.
         similarity: from sources and rewrites to a cosine for each pair.
+        deletion: from texts and the attributes wanted of them, to a baseline's rewrites.
     """
 
     classifier: Callable[[Sequence[str], Sequence[str]], Sequence[bool]] | None = None
     language_model: Predictor | None = None
     similarity: Callable[[Sequence[str], Sequence[str]], Sequence[float]] | None = None
+    deletion: Callable[[Sequence[str], Sequence[str]], Sequence[str]] | None = None
 
     def __post_init__(self) -> None:
         if self.language_model and self.language_model.paired:
@@ -89,7 +105,9 @@ class Judge:
 
     def names(self, *, references: bool) -> list[str]:
         """The scores that it gives."""
-        classifies, fluency, similarity = (x is not None for x in vars(self).values())
+        classifies, fluency, similarity = (
+            x is not None for x in (self.classifier, self.language_model, self.similarity)
+        )
         given = {
             "transfer_accuracy": classifies,
             "self_bleu": True,
@@ -102,6 +120,12 @@ class Judge:
             "geomean_all": classifies and fluency and similarity,
         }
         return [name for name, present in given.items() if present]
+
+    def baselines(self, sources: Sequence[str], attributes: Sequence[str]) -> dict[str, Sequence[str]]:
+        """The rewrites of each baseline, by its name in `BASELINES`."""
+        return {"copying": sources} | (
+            {"deletion": self.deletion(sources, attributes)} if self.deletion else {}
+        )
 
     def __call__(
         self,
@@ -143,7 +167,9 @@ class Judge:
         return Scores({**overall, "bleu_signature": signature}, columns | means)
 
 
-def beside_baseline(scores: Scores, copied: Scores) -> dict[str, float | str]:
-    """The scores, and as `baseline_<name>` those that copying the input gets."""
-    baseline = {f"baseline_{name}": x for name, x in copied.overall.items() if not isinstance(x, str)}
-    return {**scores.overall, **baseline}
+def beside_baselines(scores: Scores, baselines: Mapping[str, Scores]) -> dict[str, float | str]:
+    """The scores, and each baseline's under its prefix."""
+    found = dict(scores.overall)
+    for kind, theirs in baselines.items():
+        found |= {BASELINES[kind] + name: x for name, x in theirs.overall.items() if not isinstance(x, str)}
+    return found

@@ -9,7 +9,7 @@ from meshlm.decoding import Predictor
 from meshlm.errors import UserError
 from meshlm.evaluation.evaluator import Results
 from meshlm.evaluation.metrics import Metric, Scores, score_outputs
-from meshlm.evaluation.scorers import Judge, beside_baseline
+from meshlm.evaluation.scorers import Judge, beside_baselines
 from meshlm.layers import Weights
 
 
@@ -63,7 +63,8 @@ class TransferEvaluation:
         return "geomean_self_bleu" if self._judge.classifier else None
 
     def settings(self, metric: str) -> object:
-        return [self._scorers, self._references, [each for each in self._metrics if metric in each.names]]
+        owners, ranker = [each for each in self._metrics if metric in each.names], self.predictor.ranker
+        return [self._scorers, self._references, owners, *([ranker.options] if ranker else [])]
 
     def __call__(self, weights: Weights) -> Results:
         with self.predictor.using(weights):
@@ -73,14 +74,16 @@ class TransferEvaluation:
             found = [best[0] for best in decoded]
         outputs = [each.text for each in found]
         scores = self._scores(outputs)
-        metrics = beside_baseline(scores, self._copied) | {"capped_outputs": sum(x.capped for x in found)}
+        metrics = beside_baselines(scores, self._baselines) | {"capped_outputs": sum(x.capped for x in found)}
         columns: dict[str, Sequence[Any]] = {"input": self._sources, "attribute": self._own}
         columns |= {"target_attribute": self._wanted, "output": outputs, **scores.per_example}
         return Results(metrics, columns)
 
     @functools.cached_property
-    def _copied(self) -> Scores:
-        return self._scores(self._sources)
+    def _baselines(self) -> dict[str, Scores]:
+        return {
+            name: self._scores(x) for name, x in self._judge.baselines(self._sources, self._wanted).items()
+        }
 
     def _scores(self, outputs: Sequence[str]) -> Scores:
         scores = self._judge(self._sources, outputs, self._wanted, self._references)

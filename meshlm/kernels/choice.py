@@ -15,6 +15,7 @@ import numpy as np
 from meshlm.errors import UserError
 from meshlm.kernels import (
     attention,
+    convolution,
     cross_entropy,
     exchange,
     grouped,
@@ -22,6 +23,7 @@ from meshlm.kernels import (
     packed,
     product,
     quantized,
+    rotation,
     self_check,
     trials,
 )
@@ -29,6 +31,7 @@ from meshlm.kernels.attention import Operands, Options
 from meshlm.kernels.blockwise import blockwise
 from meshlm.kernels.cpu import attention as cpu_attention
 from meshlm.kernels.cpu import library, products, rows
+from meshlm.kernels.cpu.convolution import CONVOLUTION
 from meshlm.kernels.gpu import sizes as gpu_sizes
 from meshlm.kernels.kernel import Kernel
 from meshlm.kernels.product import Precision
@@ -39,7 +42,7 @@ from meshlm.kernels.trials import VARIANTS, Variant
 
 _logger = logging.getLogger(__name__)
 
-CpuKernels = Literal["auto", "native", "xla"]
+CpuKernels = Literal["auto", "bfloat16", "native", "xla"]
 AttentionName = Literal["auto", "splash", "flash", "blockwise", "plain"]
 
 # Up to these lengths all the scores are small enough to hold, and a loop over blocks would only cost time.
@@ -51,6 +54,7 @@ _FUSED: dict[str, dict[str, tuple[int, ...]]] = {
     "tpu": {"splash": (1024, 768, 640), "flash": (1000, 750, 600)},
     "gpu": {"flash": (250, 190)},
 }
+_FULL_PRECISION = ("highest", "float32")
 _KERNEL_TYPES = ("float32", "bfloat16")
 _GROUPED_FORMS: tuple[tuple[str, Precision], ...] = (
     ("float32", "default"), ("bfloat16", "default"), ("bfloat16", "int8"), ("bfloat16", "fp8"),
@@ -65,17 +69,20 @@ class Backend:
         platform: "cpu", "gpu" or "tpu".
         native: whether the native CPU kernels are used.
         panel_width: the columns that they take at once on this processor, for which weights are packed.
+        rounds: whether their float32 products may round the operands to bfloat16.
     """
 
     platform: str
     native: bool = False
     panel_width: int = 64
+    rounds: bool = False
 
     def product(self, spec: product.Product, left: Any, right: Any) -> Kernel:
         if spec.precision in quantized.TYPES:
             return quantized.kernel(spec, on_cpu=self.platform == "cpu")
         if self._takes(left, right):
-            return products.product(spec)
+            exact = spec.precision == "highest" or jax.default_matmul_precision.value in _FULL_PRECISION
+            return products.product(spec, rounds=self.rounds and not exact)
         return product.xla(spec, on_cpu=self.platform == "cpu")
 
     def grouped_products(
@@ -113,6 +120,12 @@ class Backend:
 
     def norm(self, spec: norm.Norm, x: Any) -> Kernel:
         return rows.normalize(spec) if self._takes(x) else Kernel(functools.partial(norm.reference, spec))
+
+    def convolution(self, x: Any) -> Kernel:
+        return CONVOLUTION if self._takes(x) else Kernel(convolution.reference)
+
+    def rotation(self, x: Any) -> Kernel:
+        return rows.ROTATION if self._takes(x) else Kernel(rotation.reference)
 
     def attention(
         self, name: str, options: Options, constrain: Callable[[jax.Array], jax.Array] = lambda scores: scores
@@ -282,7 +295,9 @@ def backend_for(platform: str, cpu_kernels: CpuKernels) -> Backend:
             "Name another compiler in $CXX, or change $CXXFLAGS",
         )
     else:
-        return Backend(platform, native=True, panel_width=library.panel_width())
+        return Backend(
+            platform, native=True, panel_width=library.panel_width(), rounds=cpu_kernels == "bfloat16"
+        )
     if cpu_kernels == "native":
         raise UserError(f"The native CPU kernels {problem}. {advice}, or set cpu_kernels = 'auto'.")
     _logger.warning("Using XLA's slower CPU kernels, as the native ones %s. %s.", problem, advice)

@@ -12,6 +12,7 @@ from meshlm.kernels import grouped, packed
 from meshlm.kernels.attention import Operands, Options
 from meshlm.kernels.cpu import attention as cpu_attention
 from meshlm.kernels.cpu import library, products, rows
+from meshlm.kernels.cpu.convolution import CONVOLUTION
 from meshlm.kernels.kernel import Kernel
 from meshlm.kernels.norm import Norm
 from meshlm.kernels.product import Precision, Product
@@ -123,12 +124,15 @@ def native() -> list[Trial]:
     """One for each of the CPU's kernels. Their library must be loaded."""
     cases = [
         ("product", _product, 3, _EXACT),
+        ("bfloat16 product", lambda generator: _product(generator, "bfloat16"), 3, _ROUNDED),
         ("grouped product", lambda generator: _grouped(generator, products.GROUPED), 2, _EXACT),
         ("packed product", lambda generator: _packed_product(generator, int8=False), 0, _EXACT),
         ("int8 product", lambda generator: _packed_product(generator, int8=True), 0, _ROUNDED),
         ("cross-entropy", _cross_entropy, 1, _EXACT),
         ("logit gap", _logit_gap, 1, _EXACT),
         ("norm", _norm, 3, _EXACT),
+        ("rotation", _rotation, 1, _EXACT),
+        ("convolution", _convolution, 2, _EXACT),
         ("attention", _rows, 4, _EXACT),
         ("attention step", _step, 0, _EXACT),
     ]
@@ -140,9 +144,10 @@ def _normal(generator: np.random.Generator, *shape: int) -> Any:
     return generator.standard_normal(shape, np.float32)
 
 
-def _product(generator: np.random.Generator) -> tuple[Kernel, Any]:
+def _product(generator: np.random.Generator, dtype: str = "float32") -> tuple[Kernel, Any]:
     spec = Product(("m", "k"), ("k", "n"), ("m", "n"), relu=True)
-    return products.product(spec), [_normal(generator, *shape) for shape in ((29, 70), (70, 67), (67,))]
+    left, right, bias = (_normal(generator, *shape) for shape in ((29, 70), (70, 67), (67,)))
+    return products.product(spec), [left.astype(jnp.dtype(dtype)), right.astype(jnp.dtype(dtype)), bias]
 
 
 def _grouped(
@@ -182,6 +187,15 @@ def _logit_gap(generator: np.random.Generator) -> tuple[Kernel, Any]:
 
 def _norm(generator: np.random.Generator) -> tuple[Kernel, Any]:
     return rows.normalize(Norm(True, 1e-5)), [_normal(generator, 5, 67), *_normal(generator, 2, 67)]
+
+
+def _rotation(generator: np.random.Generator) -> tuple[Kernel, Any]:
+    return rows.ROTATION, [_normal(generator, 5, 3, 38), *_normal(generator, 2, 5, 19)]
+
+
+def _convolution(generator: np.random.Generator) -> tuple[Kernel, Any]:
+    starts = np.arange(22).reshape(2, 11) % [[6], [11]] == 0
+    return CONVOLUTION, [_normal(generator, 2, 11, 37), _normal(generator, 4, 37), starts]
 
 
 def _rows(generator: np.random.Generator) -> tuple[Kernel, Any]:

@@ -2,6 +2,7 @@
 
 from meshlm.layers.attention import CrossAttention, SelfAttention
 from meshlm.layers.context import Context, Layer, Memory
+from meshlm.layers.convolution import Convolution
 from meshlm.layers.delta_rule import GatedDeltaNet
 from meshlm.layers.dropout import Dropout
 from meshlm.layers.embedding import Embedding
@@ -10,6 +11,7 @@ from meshlm.layers.feed_forward import FeedForward
 from meshlm.layers.latent_attention import LatentAttention
 from meshlm.layers.linear import Linear
 from meshlm.layers.norms import LayerNorm, ReZero, RMSNorm
+from meshlm.layers.pointer import Pointer
 from meshlm.layers.positions import (
     ALiBi,
     LearnedPositions,
@@ -40,6 +42,7 @@ __all__ = [
     "Buffer",
     "Chunk",
     "Context",
+    "Convolution",
     "CrossAttention",
     "Dropout",
     "Embedding",
@@ -53,6 +56,7 @@ __all__ = [
     "LearnedPositions",
     "Linear",
     "Memory",
+    "Pointer",
     "Positions",
     "RMSNorm",
     "Randomness",

@@ -42,10 +42,11 @@ LayerFactory = Callable[[int], Layer]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """An encoder's output [batch, memory_length, d_model] and its segments [batch, memory_length]."""
+    """An encoder's output [batch, memory_length, d_model] and its segments and ids, without `d_model`."""
 
     states: NamedTensor
     segment: NamedTensor
+    ids: NamedTensor | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ towards its value by `rate`: S <- decay S + rate k (v - decay S^T k)^T. Its outp
 """
 
 import math
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,12 @@ from flax import nnx
 
 from meshlm.errors import require_positive
 from meshlm.layers.context import Context
+from meshlm.layers.convolution import ShortConvolution
 from meshlm.layers.linear import Linear, project
 from meshlm.layers.norms import HeadNorm
 from meshlm.layers.recurrent import Chunk, recur
-from meshlm.layers.weights import fan_in_uniform, weight
-from meshlm.mesh import NamedTensor, Shape, constrain, einsum, lift, named, unstack, where
+from meshlm.layers.weights import weight
+from meshlm.mesh import NamedTensor, Shape, constrain, einsum, lift, named, where
 from meshlm.parameters import EXECUTION
 
 _exp, _silu = lift(jnp.exp), lift(jax.nn.silu)
@@ -65,35 +66,6 @@ def _solved(matrix: NamedTensor, right: NamedTensor) -> NamedTensor:
     return constrain(named(y, *rows, "d_value"))
 
 
-class _ShortConvolution(nnx.Module):
-    """Mixes each channel over a token and those just before it in its example. Tap 0 is the token's own."""
-
-    def __init__(self, channels: Shape, size: int) -> None:
-        self.channels, self.size = channels, size
-        self.taps = weight(Shape(taps=size) | channels, fan_in_uniform(size))
-
-    def __call__(self, x: NamedTensor, context: Context) -> NamedTensor:
-        taps = unstack(self.taps.read(), "taps")
-
-        def mixed(delayed: list[NamedTensor]) -> Any:
-            return sum(each * tap for each, tap in zip(delayed, taps, strict=True))
-
-        def one_token(state: list[NamedTensor], given: Any) -> Any:
-            delayed = [given[0], *state]
-            return delayed[:-1], mixed(delayed)
-
-        def whole_row(state: Any, given: Any, chunk: Chunk) -> Any:
-            delayed, starts = [given[0]], given[1]
-            for _ in range(self.size - 1):
-                last = delayed[-1]
-                shifted = NamedTensor(jnp.roll(last.array, 1, last.shape.axis("length")), last.names)
-                delayed.append(where(starts, 0.0, shifted))
-            return [each.select(length=-1) for each in delayed[:-1]], mixed(delayed)
-
-        given = x.astype(jnp.float32), context.starts()
-        return recur(one_token, given, [self.channels] * (self.size - 1), context, chunked=whole_row)
-
-
 class GatedDeltaNet(nnx.Module):
     """The gated delta rule in place of self-attention (Yang et al. 2024), as in Qwen3-Next.
 
@@ -127,9 +99,9 @@ class GatedDeltaNet(nnx.Module):
         model, heads = Shape(d_model=d_model), Shape(heads=num_heads)
         keys, values = heads | Shape(d_kv=d_kv), heads | Shape(d_kv=self.d_value)
         self.query, self.key, self.value = Linear(model, keys), Linear(model, keys), Linear(model, values)
-        self.query_convolution = _ShortConvolution(keys, convolution_size)
-        self.key_convolution = _ShortConvolution(keys, convolution_size)
-        self.value_convolution = _ShortConvolution(values, convolution_size)
+        self.query_convolution = ShortConvolution(keys, convolution_size)
+        self.key_convolution = ShortConvolution(keys, convolution_size)
+        self.value_convolution = ShortConvolution(values, convolution_size)
         self.rate, self.time_step = Linear(model, heads), Linear(model, heads)
         self.time_step_bias = weight(heads, _first_time_steps)
         self.log_speed = weight(heads, _first_speeds)

@@ -15,6 +15,7 @@ from meshlm.errors import UserError, require_positive
 from meshlm.kernels.cross_entropy import MASKED_LOGIT
 from meshlm.layers.linear import Linear, product
 from meshlm.layers.norms import soft_capped
+from meshlm.layers.pointer import PointingStates
 from meshlm.layers.prepared import PackedMatrix
 from meshlm.layers.weights import fan_in_uniform, weight
 from meshlm.mesh import NamedTensor, Shape, arange, einsum, full, where
@@ -41,7 +42,9 @@ class Readout:
     cap: float | None = dataclasses.field(metadata={"static": True})
     tokens_at_once: int | None = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, x: NamedTensor) -> NamedTensor:
+    def __call__(self, x: NamedTensor | PointingStates) -> NamedTensor:
+        if isinstance(x, PointingStates):
+            return x.mixed(self(x.vectors))
         if self.kernel is None:
             return self.masked(cast(Embedding, self.embedding).logits(x).astype(jnp.float32))
         width = self.kernel.shape.without("vocab", "batch", "length").names

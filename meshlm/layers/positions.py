@@ -12,7 +12,8 @@ from flax import nnx
 from meshlm.errors import UserError, require_positive
 from meshlm.layers.weights import weight
 from meshlm.mesh import NamedTensor, Shape, concatenate, constrain, lift, named, take
-from meshlm.mesh.active import on_cpu
+from meshlm.mesh.active import backend, on_cpu
+from meshlm.mesh.manual import run_kernel
 
 
 class Positions(nnx.Module):
@@ -127,11 +128,12 @@ class RotaryPositions(Positions):
         half, odd = divmod(x.shape["d_kv"], 2)
         if odd:
             raise UserError(f"Rotary positions need an even d_kv, not {x.shape['d_kv']}.")
-        angles = _angles(position, "d_kv", self._stretched(_frequencies(2 * half, self.base)))
-        sine, cosine = lift(jnp.sin)(angles), lift(jnp.cos)(angles)
-        first, second = x.select(d_kv=slice(half)), x.select(d_kv=slice(half, None))
-        rotated = [first * cosine - second * sine, second * cosine + first * sine]
-        return concatenate(rotated, "d_kv").astype(x.dtype)
+        angles = _angles(position, "pair", self._stretched(_frequencies(2 * half, self.base)))
+        angles = angles.transpose(*position.names, "pair")
+        x = x.broadcast_to(position.shape)
+        x = x.transpose(*position.names, *x.shape.without(*position.names, "d_kv"), "d_kv")
+        operands = x, lift(jnp.cos)(angles), lift(jnp.sin)(angles)
+        return run_kernel(backend().rotation(x.array), operands, x.names, whole=["d_kv"])
 
 
 class YaRNPositions(RotaryPositions):

@@ -7,6 +7,7 @@ from meshlm.errors import UserError
 from meshlm.features import Features, Tokens
 from meshlm.layers import Context, Embedding, Memory, Randomness
 from meshlm.layers.embedding import EmbeddingFactory
+from meshlm.layers.pointer import PointerFactory
 from meshlm.layers.records import Records
 from meshlm.layers.stack import StackFactory
 from meshlm.layers.value_embedding import reading
@@ -24,6 +25,7 @@ class Bitransformer(Model):
         d_model: the width of each token's state.
         encoder, decoder: the class of each stack, such as `LayerStack`.
         embedding: the class of the token embedding, which also makes the logits.
+        pointer: `Pointer`, to let it copy tokens from its input.
         shared_embedding: whether both stacks use one table when they have one vocabulary.
     """
 
@@ -36,10 +38,15 @@ class Bitransformer(Model):
         encoder: StackFactory,
         decoder: StackFactory,
         embedding: EmbeddingFactory = Embedding,
+        pointer: PointerFactory | None = None,
         shared_embedding: bool = True,
         start_id: int = 0,
         dtype: Annotated[ComputeType, TRAINING] = "float32",
     ) -> None:
+        if pointer and num_input_ids is not None:
+            raise UserError(
+                "A pointer copies ids, so it needs one vocabulary. Unset Problem.input_vocabulary."
+            )
         self.start_id, self.dtype = start_id, dtype
         self.embedding = embedding(num_ids, d_model)
         shared = shared_embedding and num_input_ids is None
@@ -50,6 +57,7 @@ class Bitransformer(Model):
             self.encoder = encoder(d_model)
         with reading(self.embedding):
             self.decoder = decoder(d_model)
+        self.pointer = pointer and pointer(d_model)
 
     def condition(
         self, features: Features, randomness: Randomness | None, records: Records | None = None
@@ -67,7 +75,8 @@ class Bitransformer(Model):
             path="encoder",
         )
         states = self.encoder((self.input_embedding or self.embedding).embed(inputs.ids, self.dtype), context)
-        memory = Memory(*(constrain(x.rename(length="memory_length")) for x in (states, inputs.segment)))
+        parts = states, inputs.segment, inputs.ids
+        memory = Memory(*(constrain(x.rename(length="memory_length")) for x in parts))
         return Tokens.targets(features), memory
 
     def check_lengths(self, lengths: Mapping[str, int]) -> None:

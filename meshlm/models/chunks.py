@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from meshlm.kernels.kernel import Kernel, filled
 from meshlm.layers.embedding import Readout
+from meshlm.layers.pointer import PointingStates
 from meshlm.mesh import NamedTensor, Shape, constrain, is_named
 from meshlm.mesh.active import ACTIVE, active_layout, on_cpu, planning, ways
 from meshlm.mesh.pieces import held_in_pieces
@@ -23,13 +24,14 @@ from meshlm.mesh.pieces import held_in_pieces
 _LOGITS_ON_CPU, _LOGITS = 2**22, 2**26
 _FEWEST_TOKENS = 512
 
-_Learned = tuple[NamedTensor, Readout]
+States = NamedTensor | PointingStates
+_Learned = tuple[States, Readout]
 TokenLoss = Callable[[NamedTensor, Any], tuple[NamedTensor, Any]]
 """From logits and what else is given, each token's loss and a tree of other values [batch, length]."""
 
 
 def sum_over_tokens(
-    function: TokenLoss, states: NamedTensor, readout: Readout, given: Any
+    function: TokenLoss, states: States, readout: Readout, given: Any
 ) -> tuple[jax.Array, Any]:
     """The sum of the losses of `function(readout(states), given)`, and its other values.
 
@@ -38,7 +40,8 @@ def sum_over_tokens(
             may be filled up with zeros, which it must give no loss, as it does if it multiplies by a weight.
         given: a tree of named tensors, which get no gradient. Those with `length` are cut into chunks.
     """
-    rows, length, vocab = states.shape["batch"], states.shape["length"], readout.rows
+    shape = (states.vectors if isinstance(states, PointingStates) else states).shape
+    rows, length, vocab = shape["batch"], shape["length"], readout.rows
     budget = _LOGITS_ON_CPU if on_cpu() else _LOGITS
     at_once = readout.tokens_at_once or max(_FEWEST_TOKENS, budget * ways("vocab") // vocab)
     given = jax.lax.stop_gradient(given)

@@ -5,14 +5,17 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+import jax
 from flax import nnx
 
 from meshlm.errors import UserError
 from meshlm.features import Features, Tokens
-from meshlm.layers import Context, Embedding, LayerStack, Memory, Randomness
+from meshlm.layers import Context, Embedding, LayerStack, Memory, Pointer, Randomness
+from meshlm.layers.embedding import Readout
 from meshlm.layers.records import Records
 from meshlm.mesh import NamedTensor, where
 from meshlm.mesh.gathering import gathers_weights
+from meshlm.models.chunks import States
 from meshlm.models.column_embedding import ColumnEmbedding
 from meshlm.models.prediction import Prediction
 
@@ -30,6 +33,7 @@ class Model(nnx.Module):
     Attributes:
         embedding: of the decoder's tokens, and the source of logits.
         decoder: the causal stack.
+        pointer: mixes tokens that the model has read into its predictions, if it has one.
         dtype: the type of activations. Weights are float32 either way.
         start_id: the first token that the decoder reads, or None if it starts from the example's own.
         joins_inputs: whether the decoder itself reads `inputs`, before their targets.
@@ -42,6 +46,7 @@ class Model(nnx.Module):
 
     embedding: Embedding
     decoder: LayerStack
+    pointer: Pointer | None = nnx.data(None)
     dtype: ComputeType
     start_id: int | None
     joins_inputs: bool = False
@@ -91,11 +96,22 @@ class Model(nnx.Module):
             tokens = dataclasses.replace(tokens, segment=where(tokens.segment > 0, tokens.subsegment, 0))
         context = dataclasses.replace(self.context(tokens, memory, randomness), records=records)
         labels = dataclasses.replace(labels, weight=tokens.weight)
-        found = model.predict(model.decode(tokens.ids, context), labels)
-        return dataclasses.replace(found, records=COLLECTOR.get()(self, records))
+        hidden = model.decode(tokens.ids, context)
+        return Prediction(
+            *model.output(hidden, tokens.ids, context), labels, COLLECTOR.get()(self, records), hidden
+        )
+
+    def output(self, hidden: NamedTensor, ids: NamedTensor, context: Context) -> tuple[States, Readout]:
+        """The logits in two halves, from what `decode` has made of these ids in this context."""
+        vectors, readout = self.embedding.readout(hidden)
+        if self.pointer is None:
+            return vectors, readout
+        with jax.named_scope("pointer"):
+            context = dataclasses.replace(context.within("pointer"), ids=ids)
+            return self.pointer(hidden, vectors, context), readout
 
     def predict(self, hidden: NamedTensor, labels: Tokens) -> Prediction:
-        """What the model's output layer predicts from any states [batch, length, d_model], as of a head."""
+        """What the model's softmax predicts from any states [batch, length, d_model], as of a head."""
         return Prediction(*self.embedding.readout(hidden), labels, Records(), hidden)
 
     def context(

@@ -6,9 +6,11 @@ from typing import Any
 
 from meshlm.features import Tokens
 from meshlm.layers.embedding import Readout
+from meshlm.layers.pointer import PointingStates
 from meshlm.layers.records import Mean, Records
 from meshlm.mesh import NamedTensor
-from meshlm.models.chunks import sum_over_tokens
+from meshlm.models.chunks import States, sum_over_tokens
+from meshlm.models.copying import mixture_cross_entropy
 from meshlm.models.cross_entropy import TokenScores, token_scores
 
 
@@ -17,12 +19,13 @@ class Prediction:
     """A model's prediction of `labels`, whose `weight` says which are scored.
 
     Attributes:
-        states, readout: the logits in two halves. `readout(states)` computes them.
+        states, readout: the logits in two halves. `readout(states)` computes them. With a pointer,
+            `states` is a tree of tensors.
         records: what the layers logged. In training their losses are not here, since the step adds them.
         hidden: the decoder's final states [batch, length, d_model], before any scaling for the logits.
     """
 
-    states: NamedTensor
+    states: States
     readout: Readout
     labels: Tokens
     records: Records
@@ -54,5 +57,9 @@ class Prediction:
 
         weight = (self.labels.weight if weight is None else weight).broadcast_to(self.labels.ids.shape)
         weight = weight.astype("float32")
-        total, scores = sum_over_tokens(weighted, self.states, self.readout, (self.labels.ids, weight))
+        given = self.labels.ids, weight
+        if isinstance(self.states, PointingStates):
+            total, scores = mixture_cross_entropy(self.states, self.readout, *given, token_loss)
+        else:
+            total, scores = sum_over_tokens(weighted, self.states, self.readout, given)
         return Mean(total, abs(weight).sum().array), scores

@@ -8,6 +8,7 @@ from meshlm.errors import UserError
 from meshlm.features import Features, Tokens, text2self
 from meshlm.layers import Embedding, Randomness
 from meshlm.layers.embedding import EmbeddingFactory
+from meshlm.layers.pointer import PointerFactory
 from meshlm.layers.records import Records
 from meshlm.layers.stack import StackFactory
 from meshlm.layers.value_embedding import reading
@@ -27,6 +28,7 @@ class Unitransformer(Model):
         d_model: the width of each token's state.
         stack: the class of its stack, such as `LayerStack`.
         embedding: the class of the token embedding, which also makes the logits.
+        pointer: `Pointer`, to let it copy tokens from its context.
         open_inputs: let inputs see each other in both directions, which makes it a prefix language model.
         loss_on_inputs: also learn to predict the inputs.
     """
@@ -41,6 +43,7 @@ class Unitransformer(Model):
         d_model: int,
         stack: StackFactory,
         embedding: EmbeddingFactory = Embedding,
+        pointer: PointerFactory | None = None,
         open_inputs: Annotated[bool, TRAINING] = False,
         loss_on_inputs: Annotated[bool, TRAINING] = False,
         start_id: int | None = 0,
@@ -57,6 +60,7 @@ class Unitransformer(Model):
         self.embedding = embedding(num_ids, d_model)
         with reading(self.embedding):
             self.decoder = stack(d_model)
+        self.pointer = pointer and pointer(d_model)
 
     def condition(
         self, features: Features, randomness: Randomness | None, records: Records | None = None

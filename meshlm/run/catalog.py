@@ -27,11 +27,12 @@ CATALOG: dict[tuple[str, ...], Sequence[Callable[..., object]]] = {
         optimizers.Noam, optimizers.SlantedTriangular, optimizers.Product,
         training.Optimization, training.Timetable, training.LoRA, callbacks.EarlyStopping,
         training.SkipSpikes, training.Int8Products, training.Fp8Products, training.MuP,
-        decoding.Decoding, evaluation.Bleu, evaluation.Chrf, evaluation.Rouge, evaluation.ExactMatch,
+        decoding.Decoding, decoding.Ranking,
+        evaluation.Bleu, evaluation.Chrf, evaluation.Rouge, evaluation.ExactMatch,
     ],
     ("d_model",): [
         layers.LayerStack, layers.SelfAttention, layers.CrossAttention, layers.FeedForward,
-        layers.RMSNorm, layers.LayerNorm, layers.ReZero, layers.Dropout,
+        layers.RMSNorm, layers.LayerNorm, layers.ReZero, layers.Dropout, layers.Convolution, layers.Pointer,
         layers.Experts, layers.RNN, layers.LSTM, layers.LatentAttention, layers.GatedDeltaNet,
     ],
     ("d_model", "num_heads"): [

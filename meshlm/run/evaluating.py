@@ -59,7 +59,7 @@ def make_harness(run: Run, options: Evaluation) -> Benchmarks:
 
 def open_judge(run: Run, attributes: Sequence[str]) -> Judge:
     scorers = run.experiment.evaluation.scorers or Scorers()
-    judge = scorers.open(lambda folder: load_predictor(Settings(), folder), attributes)
+    judge = scorers.open(lambda folder: load_predictor(Settings(), folder), attributes, run.folder)
     if judge.classifier is None:
         _logger.info("Transfer accuracy needs a classifier. `meshlm scorers` trains one into scorer_dir.")
     return judge

@@ -8,6 +8,7 @@ import jax
 from etils import epath
 
 from meshlm import data, decoding, evaluation, models, objectives, training
+from meshlm.decoding import Ranking
 from meshlm.errors import UserError, require_at_least, require_positive
 from meshlm.mesh import Layout, named
 from meshlm.parameters import DATA_ORDER, EVALUATION, EXECUTION, PATH, PATH_OR_NAME
@@ -58,6 +59,7 @@ class Experiment:
         optimization: how a batch becomes an update.
         timetable: the length of the run, and how often it reports.
         decoding: how outputs are chosen, in evaluation and by `predict`.
+        ranking: chooses among several rewrites of a labelled sentence, there too.
         evaluation: how a split is evaluated.
         mesh_shape: the axes of the mesh and their sizes, such as "batch:-1,model:2".
         layout_rules: which dimensions are split over which axes, such as "batch:batch,heads:model".
@@ -74,7 +76,8 @@ class Experiment:
         transforms: changes to the model once it is built, in order.
         topology: the TPUs or GPUs that `meshlm plan` plans for, such as "v5e:16x16" or "h100:8".
         cpu_kernels: on a CPU, "native" kernels, which need a C++ compiler, or those of "xla". "auto" takes
-            the native ones if they can be built. Results differ only by rounding.
+            the native ones if they can be built. "bfloat16" is "auto" with products that may round their
+            operands, as a TPU's do. Results differ only by rounding.
     """
 
     problem: data.Problem
@@ -91,12 +94,13 @@ class Experiment:
     seed: Annotated[int, DATA_ORDER]
     init_checkpoint: Annotated[str | None, PATH_OR_NAME]
     model: Callable[..., models.Model] | None = None
+    ranking: Annotated[Ranking | None, EVALUATION] = None
     callbacks: Annotated[Sequence[training.Callback], EXECUTION] = ()
     trackers: Annotated[Sequence[Callable[..., training.Callback]], EXECUTION] = ()
     lora: training.LoRA | None = None
     transforms: Sequence[training.ModelTransform] = ()
     topology: Annotated[str | None, EXECUTION] = None
-    cpu_kernels: Annotated[Literal["auto", "native", "xla"], EXECUTION] = "auto"
+    cpu_kernels: Annotated[Literal["auto", "bfloat16", "native", "xla"], EXECUTION] = "auto"
 
     def __post_init__(self) -> None:
         require_positive(batch_size=self.batch_size)
@@ -106,6 +110,8 @@ class Experiment:
             raise UserError("A stream's length is not known until it is read. Set train_steps, not epochs.")
         if self.evaluation.scorers and not self.problem.attributes:
             raise UserError("Evaluation.scorers judge rewrites of labelled sentences. Set it to None.")
+        if self.ranking and not self.problem.attributes:
+            raise UserError("Experiment.ranking is for rewrites of labelled sentences. Set it to None.")
         if self.evaluation.metrics and not (self.problem.source.paired or self.problem.attributes):
             raise UserError(
                 "Evaluation.metrics compare outputs with references, and plain text has none. Remove them."

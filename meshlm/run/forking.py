@@ -5,9 +5,12 @@ import json
 import logging
 from typing import Any
 
+from etils import epath
+
 from meshlm.errors import UserError
 from meshlm.run.opening import open_run
 from meshlm.run.resuming import find_changes, history_in_force, refuse_imported
+from meshlm.run.scorers import OWN_FOLDER
 from meshlm.run.settings import Settings
 from meshlm.run.training import recorded_facts, traced_step
 from meshlm.training import Progress
@@ -61,6 +64,7 @@ def fork(source: ModelFolder, new: ModelFolder, settings: Settings, checkpoint: 
             _check_new(new)
             run.vocabularies.save(new.path / "vocabulary")
             _copy_log(source, new, progress)
+            _copy_tree(source.path / OWN_FOLDER, new.path / OWN_FOLDER)
             new.checkpoints(run.vocabularies).begin_with_copy(run.store, progress)
             run.save(new, training_data=dataset.fingerprint, **facts)  # Only now is it a model folder.
     for entry in (each for each in later if each["step"] > number):
@@ -77,6 +81,15 @@ def _check_new(folder: ModelFolder) -> None:
     folder.check_writable("--output_dir")
     if folder.has_checkpoints():
         raise UserError(f"{folder.path} has checkpoints. If a fork was cut short there, remove that folder.")
+
+
+def _copy_tree(source: epath.Path, new: epath.Path) -> None:
+    if source.is_dir():
+        new.mkdir(exist_ok=True)
+        for each in source.iterdir():
+            _copy_tree(each, new / each.name)
+    elif source.exists():
+        source.copy(new, overwrite=True)
 
 
 def _copy_log(source: ModelFolder, new: ModelFolder, progress: Progress) -> None:

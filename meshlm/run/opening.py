@@ -1,6 +1,7 @@
 """Reads a run's settings, opens what they name, and builds and checks it."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Collection, Sequence
@@ -52,7 +53,8 @@ def open_run(settings: Settings, folder: ModelFolder | None = None, *, resuming:
 
     config = Config(_with_mesh_that_fits(_with_task_features(written)))
     saved = Config(assemble(stored, [])) if folder else None
-    run = Run(config, config.build(Experiment), origin, folder, saved, begun, trains=resuming or not begun)
+    trains, load = resuming or not begun, functools.partial(load_predictor, Settings())
+    run = Run(config, config.build(Experiment), origin, folder, saved, begun, trains, load)
     if folder and saved and begun:
         report_changed_code(folder)
         run.experiment.problem.commits.update(folder.facts().get("commits", {}))

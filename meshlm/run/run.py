@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ from meshlm.run.coordinator_store import CoordinatorStore
 from meshlm.run.experiment import Experiment
 from meshlm.run.origins import Checkpoint, recorded_provenance
 from meshlm.run.saved import own_code
+from meshlm.run.scorers import open_ranker
 from meshlm.run.teachers import Teacher
 from meshlm.tasks.seqio_source import SeqioTask, with_task_vocabularies
 from meshlm.training import CheckpointStore
@@ -45,6 +47,7 @@ class Run:
         folder, saved: the model folder, and its configuration without the settings that were given.
         begun: whether that has checkpoints.
         trains: false for a trained model that is only being used, whose teacher may be gone.
+        load: opens another model, such as a scorer.
     """
 
     config: Config
@@ -54,6 +57,7 @@ class Run:
     saved: Config | None = None
     begun: bool = False
     trains: bool = True
+    load: Callable[[ModelFolder], Predictor] | None = None
 
     @property
     def teacher(self) -> Teacher | None:
@@ -170,7 +174,10 @@ class Run:
     def predictor(self, weights: Weights | None = None) -> Predictor:
         experiment = self.experiment
         parts = (self.model, self.layout, self.vocabularies, experiment.problem, experiment.decoding)
-        return Predictor(*parts, weights=weights, scope=self.config.active)
+        ranker = None
+        if experiment.ranking and self.folder and self.load:
+            ranker = open_ranker(experiment.ranking, self.load, self.vocabularies.attributes, self.folder)
+        return Predictor(*parts, weights=weights, scope=self.config.active, ranker=ranker)
 
     def save(self, folder: ModelFolder, *, training_data: str | None, **facts: Any) -> None:
         """Writes all of a model folder but its checkpoints and logs."""

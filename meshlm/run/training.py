@@ -20,6 +20,7 @@ from meshlm.run.experiment import Experiment
 from meshlm.run.opening import open_run
 from meshlm.run.resuming import Resumption, plan_resumption, refuse_imported, with_way_back
 from meshlm.run.run import Run
+from meshlm.run.scorer_training import train_own_scorers
 from meshlm.run.settings import Settings
 from meshlm.run.starting import starting_point, teacher_weights
 from meshlm.training import Callback, Diverged, Loop, TrainStep
@@ -82,6 +83,7 @@ def train(
     # A folder without a checkpoint has nothing to continue, so new gin files simply replace its config.
     uses_saved = resuming or (folder.exists() and not settings.gin_files)
     run = open_run(settings, folder if uses_saved else None, resuming=uses_saved)
+    run = dataclasses.replace(run, folder=folder)
     experiment = run.experiment
     with run.config.active():
         check_settings_agree(run, folder, dump_graph=dump_graph, checkpoint=checkpoint)
@@ -97,6 +99,8 @@ def train(
         if (reached := resumption.reached) > step.total_steps:
             _logger.info("The run is at step %d, past the length asked for. Nothing was changed.", reached)
             return Summary(reached, reached, *_report_sizes(step), None)
+        if stopped := train_own_scorers(run, folder, dataset.fingerprint, train):
+            return Summary(reached, reached, *_report_sizes(step), None, True, stopped.interrupted)
         evaluator = _validation(run)
         check_data_agrees(run.vocabularies, dataset, *([evaluator.dataset] if evaluator else []))
         experiment.problem.report_overlap(dataset)

@@ -7,13 +7,14 @@ import numpy as np
 from meshlm.data import ragged
 from meshlm.data.batches import WINDOW
 from meshlm.data.cache.tokens import TokenCache
-from meshlm.data.packing import Batch, Contents
+from meshlm.data.packing import Batch, Contents, place
 from meshlm.data.ragged import Ragged
 from meshlm.data.randomness import Permutation, random_below, random_bits, random_key, random_uniform
 from meshlm.data.segments import NoiseKey, Segments
 from meshlm.data.transfer.attributes import Attributes
-from meshlm.data.transfer.pseudo_pairs import GapFiller, count_salience
+from meshlm.data.transfer.pseudo_pairs import GapFiller, PhraseFiller, word_salience
 from meshlm.data.transfer.rows import CODE_PREFIXED, labelled_rows, sentences_in_row
+from meshlm.data.transfer.words import Lexicon, TokenLexicon, Words
 from meshlm.data.vocabularies.saved import Vocabularies
 
 # Salience and pseudo-pairs come from at most this many sentences, which bounds their memory.
@@ -33,8 +34,16 @@ class Sentences(Segments):
     """
 
     def __init__(
-        self, cache: TokenCache, options: Attributes, vocabularies: Vocabularies, length: int, *, packed: bool
+        self,
+        cache: TokenCache,
+        options: Attributes,
+        vocabularies: Vocabularies,
+        length: int,
+        *,
+        packed: bool,
+        by_word: bool = True,
     ) -> None:
+        self._by_word = by_word
         self._cache, self._feature, self._vocabulary = cache, cache.targets, vocabularies.targets
         self.options, self.count = options, cache.num_examples
         self.attributes = cache.target_values["attribute"]
@@ -83,10 +92,12 @@ class Sentences(Segments):
         batch = labelled_rows(
             contents, counts, self.lengths, self.codes, others, (self._most_in_row, self._longest)
         )
-        for key in batch.keys() & {"targets", CODE_PREFIXED} if self.options.emphasis else ():
-            salience = self.salience[batch[f"{key}_attribute"], batch[key]].clip(1, _HEAVIEST)
-            weights = batch.get(f"{key}_weights", 1) * salience**self.options.emphasis
-            batch[f"{key}_weights"] = weights.astype(np.float32)
+        if self.options.emphasis:
+            salience, words = self._salience_of(self.examples(indices, noise_key))
+            weights = np.repeat(salience.clip(1, _HEAVIEST) ** self.options.emphasis, np.diff(words.bounds))
+            for key in batch.keys() & {"targets", CODE_PREFIXED}:
+                scored = batch.get(f"{key}_weights", batch[f"{key}_segmentation"]) > 0
+                batch[f"{key}_weights"] = place(weights.astype(np.float32), scored)
         return batch
 
     def read(self, indices: np.ndarray, noise_key: NoiseKey) -> Contents:
@@ -95,7 +106,9 @@ class Sentences(Segments):
         texts = clean
         if pairs := self.options.pseudo_pairs:
             others = self.other_attributes(indices, noise_key)
-            rewritten = self._filler(clean, own, others, _keys(noise_key, indices, _FILLING))
+            rewritten = self._filler(
+                self._lexicon.split(clean), own, others, _keys(noise_key, indices, _FILLING)
+            )
             chosen = random_uniform(_keys(noise_key, indices, _PAIRED)) < pairs.share
             texts = rewritten.cut(rewritten.lengths * chosen).joined(clean.cut(clean.lengths * ~chosen))
         keys = _keys(noise_key, indices, _NOISE)
@@ -111,13 +124,17 @@ class Sentences(Segments):
         evidence = np.zeros(len(self.attributes))
         for first in range(0, len(evidence) if self.options.skip_unclear else 0, WINDOW):
             examples = np.arange(first, min(first + WINDOW, len(evidence)))
-            tokens, lengths = self.clean(examples)
-            salience = self.salience[np.repeat(self.attributes[examples], lengths), tokens]
+            salience, words = self._salience_of(examples)
             # Rounded, so that the order is the same whichever way a machine's logarithm rounds.
-            evidence[examples] = np.add.reduceat(np.log(salience), ragged.starts(lengths)).round(6)
+            evidence[examples] = np.add.reduceat(np.log(salience), ragged.starts(words.ids.lengths)).round(6)
         sizes = np.unique(self.attributes, return_counts=True)[1]
         ranked = Ragged(np.lexsort((-evidence, self.attributes)), sizes)
         return ranked.cut(sizes - (sizes * self.options.skip_unclear).astype(np.int64))
+
+    def _salience_of(self, examples: np.ndarray) -> tuple[np.ndarray, Words]:
+        """That of each of their words, for their own attributes."""
+        words = self._lexicon.split(self.clean(examples))
+        return self.salience[np.repeat(self.attributes[examples], words.ids.lengths), words.ids.values], words
 
     def _sample(self) -> tuple[Ragged, np.ndarray]:
         total = len(self.attributes)
@@ -125,15 +142,20 @@ class Sentences(Segments):
         return self.clean(examples), self.attributes[examples].astype(np.int64)
 
     @functools.cached_property
+    def _lexicon(self) -> TokenLexicon:
+        return (Lexicon if self._by_word else TokenLexicon)(self._vocabulary, self._sample()[0])
+
+    @functools.cached_property
     def salience(self) -> np.ndarray:
-        shape = (len(self.codes.lengths), self._vocabulary.size)
-        return count_salience(*self._sample(), shape, self._vocabulary.eos_id)
+        (sample, attributes), lexicon = self._sample(), self._lexicon
+        return word_salience(lexicon.split(sample), attributes, len(self.codes.lengths), lexicon)
 
     @functools.cached_property
     def _filler(self) -> GapFiller:
         assert self.options.pseudo_pairs is not None
         is_marker = self.salience > self.options.pseudo_pairs.salience
-        return GapFiller(*self._sample(), is_marker, self._vocabulary.eos_id)
+        (sample, attributes), kind = self._sample(), PhraseFiller if self._by_word else GapFiller
+        return kind(self._lexicon.split(sample), attributes, is_marker, self._lexicon)
 
 
 def _keys(key: NoiseKey, indices: np.ndarray, use: np.ndarray) -> np.ndarray:

@@ -15,11 +15,15 @@ from meshlm.kernels.kernel import Kernel
 from meshlm.kernels.product import Labels, Product, kernel_of, reordered
 
 
-def product(spec: Product) -> Kernel:
-    return kernel_of(spec, _multiply, _multiply, column_sums, per_device=True)
+def product(spec: Product, *, rounds: bool = False) -> Kernel:
+    """With `rounds`, float32 operands are rounded to bfloat16 on a processor that is faster for it."""
+    multiply = functools.partial(_multiply, rounds=rounds)
+    return kernel_of(spec, multiply, multiply, column_sums, per_device=True)
 
 
-def _multiply(spec: Product, left: jax.Array, right: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+def _multiply(
+    spec: Product, left: jax.Array, right: jax.Array, bias: jax.Array | None = None, *, rounds: bool
+) -> jax.Array:
     """Views the operands as batches of matrices. One is copied only if its axes are in neither order."""
     sizes = dict(zip(spec.left + spec.right, left.shape + right.shape, strict=True))
 
@@ -48,6 +52,7 @@ def _multiply(spec: Product, left: jax.Array, right: jax.Array, bias: jax.Array 
         left_transposed=left_transposed,
         right_transposed=right_transposed,
         relu=spec.relu,
+        narrow=rounds or left.dtype == right.dtype == jnp.bfloat16,
     )
     labels = batch + rows + columns
     return reordered(result.reshape([sizes[label] for label in labels]), labels, spec.result)

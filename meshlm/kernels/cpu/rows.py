@@ -1,4 +1,4 @@
-"""The native kernels that take each row of an array alone: the cross-entropy and the norms."""
+"""The native kernels that take each row of an array alone: the cross-entropy, norms and rotations."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from meshlm.kernels import cross_entropy, norm
+from meshlm.kernels import cross_entropy, norm, rotation
 from meshlm.kernels.cpu.library import call
 from meshlm.kernels.cpu.products import column_sums
 from meshlm.kernels.kernel import Kernel
@@ -52,6 +52,19 @@ def _of_student(operands: Sequence[Any], saved: None, cotangent: jax.Array) -> l
 
 
 LOGIT_GAP = Kernel(cross_entropy.logit_gap, _gap, _of_student, per_device=True)
+
+
+def _rotated(x: jax.Array, cosine: jax.Array, sine: jax.Array, sign: int = 1) -> jax.Array:
+    by_token = x.reshape(len(_rows(cosine)), -1, x.shape[-1])
+    return call("rotate", [x.shape], by_token, cosine, sine, sign=sign)[0].astype(x.dtype)
+
+
+ROTATION = Kernel(
+    rotation.reference,
+    lambda *operands: (_rotated(*operands), None),
+    lambda operands, saved, cotangent: [_rotated(cotangent, operands[1], operands[2], -1)],
+    per_device=True,
+)
 
 
 def normalize(spec: norm.Norm) -> Kernel:

@@ -18,8 +18,8 @@ from meshlm.training.folder import ModelFolder
 from meshlm.training.saved_results import Saved
 
 _NOT_METRICS = re.compile(
-    r"(.+/)?(step|epoch|(unscored_)?tokens|(lost_)?bytes|examples|capped_outputs|truncated_.*|baseline_.*)"
-    r"|.+/(documents|.+_stderr)"
+    r"(.+/)?(step|epoch|(unscored_)?tokens|(lost_)?bytes|examples|capped_outputs|stride)"
+    r"|(.+/)?(truncated|baseline)_.*|.+/(documents|.+_stderr)"
 )
 
 

@@ -1,10 +1,12 @@
 // The one file that is compiled. It gives each kernel a handler that XLA can call.
 #include "attention.h"
+#include "convolution.h"
 #include "cross_entropy.h"
 #include "grouped.h"
 #include "norm.h"
 #include "packed.h"
 #include "product.h"
+#include "rotation.h"
 #include "step.h"
 
 namespace meshlm {
@@ -38,5 +40,8 @@ MESHLM_HANDLER(meshlm_cross_entropy_forward, CrossEntropyForward);
 MESHLM_HANDLER(meshlm_cross_entropy_backward, CrossEntropyBackward);
 MESHLM_HANDLER(meshlm_logit_gap_forward, LogitGapForward);
 MESHLM_HANDLER(meshlm_logit_gap_backward, LogitGapBackward);
+MESHLM_HANDLER(meshlm_convolution_forward, ConvolutionForward);
+MESHLM_HANDLER(meshlm_convolution_backward, ConvolutionBackward);
+MESHLM_HANDLER(meshlm_rotate, Rotate);
 MESHLM_HANDLER(meshlm_norm_forward, NormForward);
 MESHLM_HANDLER(meshlm_norm_backward, NormBackward);

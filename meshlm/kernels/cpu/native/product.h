@@ -6,20 +6,54 @@
 
 namespace meshlm {
 
+#if MESHLM_PAIRS
+// A copy of [rows, terms] in pairs of bfloat16, lying as the original does. It lasts until the next call.
+inline Matrix Paired(Matrix x, Index rows, Index terms) {
+  thread_local Scratch<> scratch;
+  Index pairs = CeilDiv(terms, 2);
+  if (x.column_step == 1) {
+    Index step = RoundUp(pairs, kLanes) | kLanes;  // An odd number of cache lines.
+    float* to = scratch.Get(rows * step);
+    for (Index i = 0; i < rows; ++i) {
+      if (i + 2 < rows) Prefetch(x.From(i + 2, 0).data, terms);
+      PairNeighbours(x.From(i, 0).data, terms, to + i * step);
+    }
+    return {to, step, 1};
+  }
+  Index step = RoundUp(rows, kLanes) | kLanes;
+  float* to = scratch.Get(pairs * step);
+  for (Index k = 0; k < terms; k += 2) {
+    for (Index next = k + 4; next < std::min(k + 6, terms); ++next) Prefetch(x.From(0, next).data, rows);
+    PairRows(x.From(0, k).data, k + 1 < terms ? x.From(0, k + 1).data : nullptr, rows, to + k / 2 * step);
+  }
+  return {to, 1, step};
+}
+#endif
+
 // One task's part of the result. Its share of B stays in the L2 cache.
+template <bool kPairs = false>
 inline void ProductBlock(Matrix a, Matrix b, Output c, Index rows, Index columns, Index depth) {
+  constexpr Index kTerms = kPairs ? 2 : 1;
+  auto operand = [](Matrix x, Index rows, Index terms) {
+#if MESHLM_PAIRS
+    if constexpr (kPairs) return Paired(x, rows, terms);
+#endif
+    return x;
+  };
   thread_local Scratch<> packed;
-  for (Index first = 0; first < depth; first += kDepth) {
-    Index terms = std::min(kDepth, depth - first);
-    float* panels = packed.Get(terms * RoundUp(columns, kTileColumns));
-    Pack<kTileColumns>(b.From(first, 0), panels, terms, columns);
+  for (Index first = 0; first < depth; first += kTerms * kDepth) {
+    Index terms = std::min(kTerms * kDepth, depth - first), steps = CeilDiv(terms, kTerms);
+    float* panels = packed.Get(steps * RoundUp(columns, kTileColumns));
+    Matrix right = operand(b.From(first, 0).Transposed(), columns, terms).Transposed();
+    Pack<kTileColumns>(right, panels, steps, columns);
     bool last = first + terms == depth;
     Output out{c.data, c.row_step, first > 0, last ? c.bias : nullptr, last && c.relu};
-    Multiply<kTileColumns>(a.From(0, first), panels, out, rows, columns, terms);
+    Multiply<kTileColumns, kPairs>(operand(a.From(0, first), rows, terms), panels, out, rows, columns, steps);
   }
 }
 
 // Operands: left [batch, rows, depth], right [batch, depth, columns] and an optional bias [columns].
+// With the option `narrow`, the first two may be rounded to bfloat16.
 inline void Product(const Call& call) {
   auto left = call.Operand(0), right = call.Operand(1);
   auto result = call.Result(0);
@@ -41,6 +75,7 @@ inline void Product(const Call& call) {
     }
   }
   Index panels = CeilDiv(columns, kPanel);
+  auto block = call.Option("narrow") ? ProductBlock<MESHLM_PAIRS> : ProductBlock<false>;
   call.Parallel(batch * down * across, work, [&](Index task) {
     Index item = task / (down * across), i = task / across % down, j = task % across;
     Index row = rows * i / down, column = panels * j / across * kPanel;
@@ -49,8 +84,7 @@ inline void Product(const Call& call) {
     Matrix a{left.data + item * rows * depth, depth, 1}, b{right.data + item * depth * columns, columns, 1};
     if (left_transposed) a = {a.data, 1, rows};
     if (right_transposed) b = {b.data, 1, depth};
-    ProductBlock(a.From(row, 0), b.From(0, column), out.From(item * rows + row, column), height, width,
-                 depth);
+    block(a.From(row, 0), b.From(0, column), out.From(item * rows + row, column), height, width, depth);
   });
 }
 

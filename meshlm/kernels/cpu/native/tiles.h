@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "call.h"
+#include "pairs.h"
 
 namespace meshlm {
 
@@ -89,7 +90,7 @@ inline void EachStrip(Index rows, Function function) {
   }
 }
 
-template <int kRows, int kVectors, Index kWidth>
+template <int kRows, int kVectors, Index kWidth, bool kPairs>
 __attribute__((noinline)) void Tile(Matrix a, const float* b, const Output& out, Index columns, Index depth,
                                     Ahead& ahead) {
   const Output c = out;
@@ -108,7 +109,9 @@ __attribute__((noinline)) void Tile(Matrix a, const float* b, const Output& out,
 #pragma GCC unroll 6
     for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += a.data[i * a.row_step] * row[j];
+      for (int j = 0; j < kVectors; ++j) {
+        sums[i][j] = MultiplyAdd<kPairs>(sums[i][j], a.data + i * a.row_step, row[j]);
+      }
     }
   }
   Floats edge[kRows];  // The last vector of each row, if it is not whole.
@@ -144,7 +147,7 @@ inline const float* PackStrips(Matrix a, Index rows, Index depth) {
   return strips;
 }
 
-template <Index kWidth = kPanel>
+template <Index kWidth = kPanel, bool kPairs = false>
 inline void Multiply(Matrix a, const float* panels, Output c, Index rows, Index columns, Index depth,
                      Ahead ahead = {}) {
   const float* strips = a.column_step == 1 ? nullptr : PackStrips(a, rows, depth);
@@ -159,8 +162,8 @@ inline void Multiply(Matrix a, const float* panels, Output c, Index rows, Index 
       Index width = std::min(kTileColumns, columns - column);
       const float* b = panels + (column - column % kWidth) * depth + column % kWidth;
       WithConstant<kTileVectors>(CeilDiv(width, kLanes), [&](auto vectors) {
-        Tile<decltype(height)::value, decltype(vectors)::value, kWidth>(strip, b, c.From(row, column), width,
-                                                                        depth, ahead);
+        Tile<decltype(height)::value, decltype(vectors)::value, kWidth, kPairs>(strip, b, c.From(row, column),
+                                                                                width, depth, ahead);
       });
     }
   });
