@@ -62,7 +62,9 @@ def yelp(train: Sequence[Example], examples: Sequence[Example], data: Path, spli
         return list(itertools.chain(*(path.read_text("utf-8", "replace").splitlines() for path in paths)))
 
     systems: dict[str, Texts] = {
-        name: [line for suffix in (".0", ".1") for line in read_lines(data / f"published-outputs/{stem}{suffix}")]
+        name: [
+            line for suffix in (".0", ".1") for line in read_lines(data / f"published-outputs/{stem}{suffix}")
+        ]
         for name, stem in _PUBLISHED.items()
     }
     return Contest(judge, list(zip(*map(references, range(4)), strict=True)), systems)
@@ -119,7 +121,11 @@ def main() -> None:
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     parser.add_argument("--language_model", help="a model folder, for the perplexity of the rewrites")
     parser.add_argument(
-        "--runs", nargs="+", action="append", default=[], help="a row's name, and the model folder of each seed"
+        "--runs",
+        nargs="+",
+        action="append",
+        default=[],
+        help="a row's name, and the model folder of each seed",
     )
     flags = parser.parse_args()
     data = flags.data_dir / flags.corpus

@@ -68,6 +68,17 @@ def corpora():
     return folder
 
 
+@pytest.fixture
+def small_scorers(monkeypatch):
+    """Shrinks the scorers that `train` makes."""
+    from meshlm.run import scorer_training
+
+    sizes = ["train_steps = 80", "num_layers = 1", "d_model = 16", "d_ff = 32", "learning_rate = 0.02"]
+    sizes += ["sequence_length = 32", "mesh_shape = 'batch:1'"]
+    train = scorer_training._train_models
+    monkeypatch.setattr(scorer_training, "_train_models", lambda *x: train(*x[:-1], [*sizes, *x[-1]]))
+
+
 @dataclasses.dataclass
 class Finished:
     status: int

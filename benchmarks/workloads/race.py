@@ -24,7 +24,9 @@ def shakespeare(options: Options, report: Report) -> None:
 
     def pytorch(seed: int) -> Command:
         flags = [f"--steps={options.peer_steps}", f"--seed={seed}"]
-        return options.peer("character_model", *files, *flags, f"--model_file={options.new_folder() / 'model'}")
+        return options.peer(
+            "character_model", *files, *flags, f"--model_file={options.new_folder() / 'model'}"
+        )
 
     own = {f"meshlm, {steps} steps": functools.partial(meshlm, steps=steps) for steps in options.race_steps}
     if options.warm_up:

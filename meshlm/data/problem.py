@@ -224,6 +224,8 @@ class Problem:
         names, found = [name for split in SPLITS for name in self.file_names(split)], {}
         if self.holdout and self._is_named("validation"):
             found["holdout"] = "there is validation data, so nothing is held out"
+        if self.evaluation_stride and self.rows != "stream":
+            found["evaluation_stride"] = "it is for continuous text, with Problem.rows = 'stream'"
         if self.separator and (self._source.tokenized or not self.source.paired):
             found["separator"] = "only a source of pairs of texts can do without one"
         for option in ("data_dir", "folder") if names and all(map(is_absolute, names)) else ():
@@ -574,7 +576,7 @@ class Problem:
                 repeat_inputs=repeat_inputs,
                 start_id=start_id if isinstance(self.source, PreferenceFiles) and not separator else None,
             )
-        elif self.evaluation_stride and split != "train":
+        elif self.evaluation_stride and self.rows == "stream" and split != "train":
             segments = SlidingWindows(cache, length, min(self.evaluation_stride, length))
         else:
             segments = (StreamSegments if self.rows == "stream" else TextSegments)(cache, length)
@@ -610,8 +612,6 @@ class Problem:
             self._refuse(reason, "task_prefix", "input_length")
         if self.rows == "stream" and (self.paired or self.conversations):
             raise UserError("Problem.rows = 'stream' is for plain text without noise. Use 'packed'.")
-        if self.rows != "stream":
-            self._refuse("is for continuous text, with Problem.rows = 'stream'", "evaluation_stride")
         if self.separator is False and (self._source.tokenized or not self.source.paired):
             raise UserError(f"Problem.separator = False is for pairs of texts, which {source} does not give.")
 

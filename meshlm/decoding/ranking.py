@@ -27,7 +27,7 @@ class Ranking:
 
     parameter_kind = EVALUATION
     candidates: int = 8
-    weight: float = 3.0
+    weight: float = 6.0
 
     def __post_init__(self) -> None:
         require_positive(candidates=self.candidates, weight=self.weight)

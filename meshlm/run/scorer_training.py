@@ -27,6 +27,7 @@ Train = Callable[[ModelFolder, Settings], Any]
 
 _JUDGES = ("classifier", "language_model")
 _DATA_FILE = "data.txt"
+_NO_HOLDOUT = "Problem.holdout = 0.0"
 _FEWEST_STEPS, _MOST_STEPS, _SENTENCES_A_STEP, _ROWS = 200, 2000, 24, 8
 _MOST_COUNTED = 500_000
 
@@ -75,9 +76,10 @@ def train_own_scorers(run: Run, home: ModelFolder, data: str, train: Train) -> A
     with home.locked():
         if not (needed := on_chief(missing)) and on_chief((folder / ATTRIBUTES_FILE).exists):
             return None
+        # Whoever is given the model is not thereby given its training text, or any that was held out of it.
         try:
-            summaries = _train_models(experiment.problem, ["train"], folder, needed, train, ())
-        finally:  # Whoever is given the model is not thereby given its training text.
+            summaries = _train_models(experiment.problem, ["train"], folder, needed, train, [_NO_HOLDOUT])
+        finally:
             on_chief(lambda: (folder / "labelled_train.jsonl").unlink(missing_ok=True))
     return next((each for each in summaries.values() if each.status), None)
 

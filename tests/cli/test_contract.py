@@ -12,7 +12,8 @@ MODELS = {
         include 'gin/models/lm.gin'
         LayerStack.layers = [[@local/SelfAttention, @FeedForward], [@SelfAttention]]
         LayerStack.positions = @ALiBi
-        LayerStack.sublayers = [@RMSNorm, 'layer', @LayerNorm, @Dropout, 'residual']
+        LayerStack.sublayers = [@RMSNorm, @Convolution, 'layer', @LayerNorm, @Dropout, 'residual']
+        Unitransformer.pointer = @Pointer
         local/SelfAttention.window = 8
         local/SelfAttention.num_memory_heads = 1
         local/SelfAttention.query_key_norm = True
@@ -84,7 +85,7 @@ MODELS = {
     "transfer": """
         include 'gin/runs/transfer_tsv.gin'
         num_layers = 1
-        decoder/LayerStack.positions = @RotaryPositions
+        Pointer.d_kv = 8
     """,
 }
 # The shipped model files use these, and test_verify_shipped.py verifies those.

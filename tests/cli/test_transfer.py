@@ -8,13 +8,16 @@ import types
 from pathlib import Path
 
 import pytest
+import sacrebleu
 
 import meshlm as library
 from meshlm.cli import main
 from meshlm.training.callbacks import RewriteMonitor
 
 TINY = f"--gin_file={Path(__file__).parents[1] / 'tiny.gin'}"
-RUN = ["--gin_file=gin/runs/transfer_tsv.gin", TINY, "--gin.Problem.vocabulary=@Words()"]
+SHIPPED = ["--gin_file=gin/runs/transfer_tsv.gin", TINY]
+WITHOUT_SCORERS = ["--gin.Scorers.automatic=False", "--gin.Experiment.ranking=None"]
+RUN = [*SHIPPED, *WITHOUT_SCORERS, "--gin.Problem.vocabulary=@Words()"]
 OPINIONS = {
     "soup was": {"negative": "too cold", "positive": "tasty"},
     "staff were": {"negative": "rude", "positive": "kind"},
@@ -130,6 +133,41 @@ def test_scorers_are_trained_once_and_judge_any_system(meshlm, data, tmp_path):
     assert scores["fluency_perplexity"] > 1.5 * scores["baseline_fluency_perplexity"]
     assert scores["similarity"] < scores["baseline_similarity"] == pytest.approx(1)
     assert scores["geomean_bleu"] == pytest.approx((75 * scores["bleu"]) ** 0.5)
+    deleted = [
+        " ".join(each.split()[:3] + each.split("cold" if "cold" in each else "rude")[1].split())
+        for each in texts["negative"]
+    ]
+    expected = sacrebleu.corpus_bleu(deleted, [texts["positive"]]).score
+    assert scores["baseline_deletion_bleu"] == pytest.approx(expected)
+
+
+def test_one_command_trains_its_scorers_ranks_and_keeps_the_best_checkpoint(
+    meshlm, data, tmp_path, small_scorers
+):
+    folder, macros = f"--model_dir={tmp_path / 'first'}", {"lambda_cycle": 0, "learning_rate": 0.02}
+    macros |= {"train_steps": 40, "log_period": 20, "eval_period": 20, "Problem.vocabulary": "@Words()"}
+    scores = meshlm("train", folder, *SHIPPED, *data, "--json", **macros).json()["validation"]
+    assert scores["transfer_accuracy"] == 100 and scores["baseline_transfer_accuracy"] == 0
+    assert scores["baseline_deletion_self_bleu"] < 100
+    stored = [x.read_bytes() for x in (tmp_path / "first/scorers").rglob("*") if x.is_file()]
+    assert not any(sentence(FRAMES[9], name).encode() in x for x in stored for name in OPINIONS["soup was"])
+
+    (tmp_path / "first").rename(tmp_path / "moved")
+    folder, text = f"--model_dir={tmp_path / 'moved'}", sentence(FRAMES[0], "negative")
+    again = meshlm("train", folder, "--allow_config_change", train_steps=41)
+    assert again.status == 0 and "Training the" not in again.err
+    assert "the best by geomean" in meshlm("predict", folder, "--text=a", "--target_attribute=positive").err
+
+    model, wide = (
+        library.load(tmp_path / "moved"),
+        {"target_attribute": "positive", "beam_size": 8, "n_best": 8},
+    )
+    ranker, (ranked,) = model.ranker, model.stream([text], **wide)
+    of_attribute = ranker.classifier([x.text for x in ranked], ["positive"] * 8)
+    keys = [(x.capped, -x.log_probability - 6 * y) for x, y in zip(ranked, of_attribute, strict=True)]
+    assert keys == sorted(keys) and model.predict([text], target_attribute="positive") == [ranked[0].text]
+    model.ranker = None
+    assert [x.text for x in next(model.stream([text], **wide))] != [x.text for x in ranked]
 
 
 @pytest.mark.slow
@@ -148,7 +186,7 @@ def test_a_run_from_a_checkpoint_resumes_bit_for_bit(meshlm, data, tmp_path):
         ).status
         == 0
     )
-    flags = [*RUN[:2], data[0], f"--gin.init_checkpoint={tmp_path / 'first'}"]
+    flags = [*SHIPPED, *WITHOUT_SCORERS, data[0], f"--gin.init_checkpoint={tmp_path / 'first'}"]
     macros = {"lambda_cycle": 1, "log_period": 1, "dropout_rate": 0.1, "Optimization.schedule": 1}
     macros |= {"training/Decoding.temperature": 1, "Problem.holdout": 0}
     whole = meshlm("train", f"--model_dir={tmp_path / 'whole'}", *flags, **macros)
@@ -166,7 +204,8 @@ def test_a_run_from_a_checkpoint_resumes_bit_for_bit(meshlm, data, tmp_path):
 
 def test_a_transfer_model_can_start_another_on_other_attributes(meshlm, trained, tmp_path):
     (tmp_path / "other.tsv").write_text("the soup\ta\nour staff\tb\nmy soup\tc\n" * 3)
-    flags = [RUN[0], f"--gin.train_file={tmp_path / 'other.tsv'}", f"--gin.init_checkpoint={trained}"]
+    flags = [RUN[0], *WITHOUT_SCORERS, f"--gin.train_file={tmp_path / 'other.tsv'}"]
+    flags += [f"--gin.init_checkpoint={trained}"]
     macros = {"train_steps": 0, "lambda_cycle": 0, "Problem.holdout": 0, "mesh_shape": "batch:1"}
     finished = meshlm("train", f"--model_dir={tmp_path / 'other'}", *flags, **macros)
     assert "are left: attributes/table" in finished.err and "start anew: attributes/table" in finished.err

@@ -8,6 +8,8 @@ from meshlm.run.settings import Settings, assemble
 
 # Each is close to another model that is verified, here or in test_contract.py.
 CLOSE_TO_ANOTHER = (
+    "modern.gin",
+    "modern_encoder_decoder.gin",
     "rnn.gin",
     "switch.gin",
     "t5_1_0_large.gin",

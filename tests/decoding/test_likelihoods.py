@@ -34,6 +34,12 @@ CASES = {
     "split": (lambda: causal(attention={"window": 5}, positions="relative"), False, "batch:2,model:2"),
     "own layer": (lambda: causal(layers=[Shift], num_layers=1), False, "batch:1"),
     "recurrent": (lambda: causal(layers=[layers.LSTM], positions="learned"), False, "batch:1"),
+    "convolution": (lambda: causal(initial_sublayers=[layers.Convolution], num_layers=1), False, "batch:1"),
+    "pointer": (
+        lambda: tiny.language_model(model={"start_id": None, "pointer": layers.Pointer}, num_layers=1),
+        False,
+        "batch:2,model:2",
+    ),
     "prefix": (lambda: tiny.language_model(model={"open_inputs": True}), True, "batch:1"),
     "loss on inputs": (lambda: tiny.language_model(model={"loss_on_inputs": True}), True, "batch:1"),
     "encoder": (lambda: tiny.encoder_decoder(positions="relative"), True, "batch:1"),

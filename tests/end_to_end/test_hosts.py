@@ -22,6 +22,7 @@ MACROS |= {"FeedForward.activation": "silu", "Optimization.schedule": 1, "train_
 LANGUAGE_MODEL = ["train", "--gin_file=gin/runs/quickstart.gin", TINY, "--gin.train_file=text.txt"]
 TRANSFER = ["train", "--gin_file=gin/runs/transfer_tsv.gin", TINY, "--gin.train_file=text.tsv"]
 TRANSFER += ["--gin.lambda_cycle=1", "--gin.training/Decoding.temperature=1"]
+TRANSFER += ["--gin.Scorers.automatic=False", "--gin.Experiment.ranking=None"]
 # On four hosts the last has a model axis across them, so that pairs of hosts read the same rows.
 LAYOUTS = {
     "data": {},

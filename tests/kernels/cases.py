@@ -145,6 +145,26 @@ def norms(rows, width, *, centred, dtype="float32"):
     return [Case(f"norm-{rows}x{width}-{dtype}", True, make, 3, tolerance_of(dtype))]
 
 
+def rotations(tokens, heads, size, *, dtype="float32"):
+    def make(backend, generator):
+        x, angles = (
+            normal(generator, *tokens, *heads, size, dtype=dtype),
+            normal(generator, *tokens, size // 2),
+        )
+        return backend.rotation(x), (x, np.cos(angles), np.sin(angles))
+
+    return [Case(f"rotation-{tokens}x{heads}x{size}-{dtype}", True, make, 1, tolerance_of(dtype))]
+
+
+def convolutions(rows, length, channels, size, *, dtype="float32"):
+    def make(backend, generator):
+        x = normal(generator, rows, length, *channels, dtype=dtype)
+        starts = (generator.random((rows, length)) < 0.2) | (np.arange(length) == 0)
+        return backend.convolution(x), (x, normal(generator, size, *channels), starts)
+
+    return [Case(f"convolution-{length}x{channels}x{size}-{dtype}", True, make, 2, tolerance_of(dtype))]
+
+
 def groups(generator, batch, length):
     """Segments of any length, and then padding."""
     segment = np.cumsum(generator.random((batch, length)) < 3 / length, 1, np.int32) + 1
@@ -221,6 +241,7 @@ CASES = [
     *products("m,n->nm", m=9, n=20),
     *products("k,k->", k=530),
     *products("mk,nk->mn", m=23, k=70, n=37, bias=1, dtype="bfloat16"),
+    products("km,kn->mn", m=67, k=531, n=131, bias=1, dtype="bfloat16")[0],
     *grouped_products("native loop triton ragged_dot", [0, 70, 1, 0, 33], 110, 37, 41),
     *grouped_products("native triton", [3, 4], 7, 130, 5, dtype="bfloat16"),
     *grouped_products("loop triton ragged_dot", [9, 0, 30], 41, 20, 9, precision="int8"),
@@ -235,6 +256,10 @@ CASES = [
     *norms((67,), 37, centred=True),
     *norms((2, 3), 5, centred=False),
     *norms((5,), 64, centred=True, dtype="bfloat16"),
+    *rotations((3, 7), (2, 3), 38),
+    *rotations((1, 1), (), 2, dtype="bfloat16"),
+    *convolutions(3, 29, (3, 13), 4),
+    *convolutions(1, 2, (5,), 7, dtype="bfloat16"),
     *attentions("native flash", 1),
     *attentions("native blockwise flash", 131, causal=True, dropout_rate=0.3, heads=(4, 2), sizes=(7, 70)),
     *attentions(
@@ -267,6 +292,9 @@ LARGE = [
     cross_entropies((90,), 3000)[0],
     *logit_gaps((90,), 3000),
     *norms((700,), 600, centred=True),
+    products("mk,nk->mn", m=301, k=531, n=270, dtype="bfloat16")[0],
+    *rotations((9, 130), (6,), 64),
+    *convolutions(9, 130, (400,), 4),
     *attentions("native", 300, causal=True, bias=True, dropout_rate=0.1, heads=(4, 2)),
     *attentions("native_step", 2, 300, heads=(12, 6), sizes=(64, 64), batch=1),
 ]

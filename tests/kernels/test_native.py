@@ -7,9 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+from meshlm.kernels.choice import backend_for
 from meshlm.kernels.cpu import library
+from meshlm.kernels.product import Product
 from meshlm.mesh import make_layout
 from meshlm.optimizers import SGD
 from meshlm.training import Optimization, TrainStep
@@ -65,12 +70,29 @@ def test_builds_for_narrower_vectors_keep_the_contract(flags):
     assert run.returncode == 0, run.stdout
 
 
-@pytest.mark.parametrize(("cpu_kernels", "count"), [("native", 7), ("xla", 0)])
+@pytest.mark.parametrize(("cpu_kernels", "count"), [("native", 8), ("xla", 0)])
 def test_the_setting_forces_either_path(cpu_kernels, count):
     model, layout = tiny.language_model(num_layers=1), make_layout("batch:1", cpu_kernels=cpu_kernels)
     step = TrainStep(model, layout, Optimization(optimizer=SGD(), learning_rate=1.0), total_steps=1)
     text = step.trace(layout.place(tiny.packed_rows(2, 16))).lower().as_text()
     assert len(set(re.findall(r"@meshlm_(?!column_sums)\w+", text))) == count
+
+
+def test_products_round_their_operands_only_when_asked_to():
+    left, right = np.random.default_rng(0).normal(size=(2, 70, 70)).astype(np.float32)
+    exact, rounded = (np.float64(left.astype(x)) @ np.float64(right.astype(x)) for x in ("f4", jnp.bfloat16))
+
+    def computes(cpu_kernels):
+        spec = Product(("m", "k"), ("k", "n"), ("m", "n"))
+        found = backend_for("cpu", cpu_kernels).product(spec, left, right)(left, right, None)
+        [name] = (x for x, y in {"exact": exact, "rounded": rounded}.items() if abs(found - y).max() < 1e-4)
+        return name
+
+    flags = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []
+    is_faster = "avx512_bf16" in flags and "amx_bf16" not in flags
+    assert (computes("auto"), computes("bfloat16")) == ("exact", "rounded" if is_faster else "exact")
+    with jax.default_matmul_precision("highest"):
+        assert computes("bfloat16") == "exact"
 
 
 def test_with_no_home_the_library_is_built_in_the_cache_folder(tmp_path, monkeypatch):

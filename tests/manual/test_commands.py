@@ -58,9 +58,11 @@ def write_stand_ins(folder):
     files |= {"my.txt": lines(200), "labelled.tsv": lines(60, " fool\trude") + lines(60, " friend\tcivil")}
     for split, count in (("train", 2000), ("valid", 20), ("test", 20)):
         files[f"DATA/ptb.{split}.txt"] = lines(count)
+    files |= {"DATA/train.txt": lines(200), "DATA/valid.txt": lines(20)}
     for stem in ("train", "val", "test_2016_flickr"):
         files |= {f"DATA/{stem}.{language}": lines(40) for language in ("en", "de")}
     for stem in ("train", "dev", "test"):
+        files[f"DATA/{stem}.tsv"] = files["labelled.tsv"]
         files |= {f"DATA/sentiment.{stem}.{n}": lines(40, word) for n, word in enumerate([" bad", " good"])}
     run = ["include 'gin/runs/quickstart.gin'", "num_layers = 1"]
     files |= {"my_run.gin": run, "my_student.gin": run, "my_lab.py": []}
@@ -109,7 +111,7 @@ def hub(tmp_path_factory):
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if x != "tutorial" and {"sh", "python"} & {kind for kind, _ in blocks(x)}]
 )
-def test_a_page_runs(meshlm, hub, tmp_path, monkeypatch, page):
+def test_a_page_runs(meshlm, hub, small_scorers, tmp_path, monkeypatch, page):
     write_stand_ins(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -19,7 +19,7 @@ RUNS = {
     "translation": "models/t5_1_1_small.gin problems/tsv.gin optimizers/adafactor.gin train_file=pairs.tsv "
     "Problem.vocabulary=@Words() Problem.input_vocabulary=@Bytes() Experiment.lora=@LoRA()",
     "transfer": "runs/transfer_tsv.gin train_file=labelled.tsv Problem.vocabulary=@Words() lambda_cycle=0 "
-    "Attributes.control_codes='{attribute}' Optimization.optimizer=@Muon()",
+    "Attributes.control_codes='{attribute}' Scorers.automatic=False Experiment.ranking=None",
 }
 TEXTS = ["the soup was good", "a bad film"]
 

@@ -190,7 +190,7 @@ class PhraseFiller(GapFiller):
         self._typed = _Index(self._typing(sample, gaps, attributes), places, np.ones_like(places))
 
     def _with_phrases(self, gaps: _Gaps) -> _Gaps:
-        """Adds the phrases: neighbouring gaps with the words between them, if their markers often have those."""
+        """Adds phrases: neighbouring gaps and the words between, if their markers often have those."""
         hashes = random_bits(np.uint64(0), self._sample.ids.values + 1)
         of_markers = hashes.copy()
         of_markers[gaps.start + gaps.size] = 0
