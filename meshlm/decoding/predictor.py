@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from meshlm.data import Problem, Vocabularies
@@ -176,12 +176,11 @@ class Predictor:
         writer = Writer(self._decoder, prompts, make_prompts(), search, scored=scored or bool(ranker))
         pairs = _zipped(texts, prefixes) if prefixes is not None else ((text, "") for text in _lines(texts))
         for window in _windows(self._with_conditions(enumerate(pairs), target_attribute, columns)):
+            lines = [Line(*pair, number, condition) for (number, pair), condition in window]
             with self._scope():
-                found = writer.write([Line(*pair, number, condition) for (number, pair), condition in window])
+                found = writer.write(lines)
             if ranker:
-                found = ranker(
-                    found, [self.vocabularies.attributes[x.columns["attribute"]] for _, x in window]
-                )
+                found = ranker(lines, found, functools.partial(self._rebuilding, make_prompts()))
             yield from (outputs[: decoding.n_best] for outputs in found)
         _report([*([] if reported else prompts.remarks()), *writer.remarks()])
 
@@ -240,6 +239,16 @@ class Predictor:
         for pair, condition in self._with_conditions(_zipped(texts, targets), target_attribute, columns):
             yield prompts.to_score(*pair, condition, eos=eos)
         _report(prompts.remarks())
+
+    def _rebuilding(self, prompts: Prompts, ways: Sequence[tuple[Line, str, str]]) -> list[float]:
+        """The log-probability of each line's text, given a rewrite of it and its own attribute."""
+        condition = functools.cache(functools.partial(self._problem.condition, self.vocabularies))
+        groups = []
+        for line, rewrite, name in ways:
+            back = condition(name)._replace(columns={**line.condition.columns, **condition(name).columns})
+            groups.append(prompts.to_score(rewrite, str(line.text), back, eos=True).requests)
+        with self._scope():
+            return [sum(each) for each in self._decoder.score_groups(groups, self.decoding)]
 
     def _prompts(self, texts: Iterable[Text]) -> tuple[Iterable[Text], Callable[[], Prompts]]:
         """The texts, and what makes requests of their kind, which the first one tells."""

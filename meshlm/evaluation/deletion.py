@@ -8,7 +8,7 @@ import numpy as np
 from meshlm.data.ragged import Ragged
 from meshlm.data.transfer.names import attribute_number
 from meshlm.data.transfer.pseudo_pairs import count_salience
-from meshlm.data.transfer.words import WORD_OR_SIGN, plain
+from meshlm.data.transfer.words import WORD_OR_SIGN, plain, smoothing_for
 
 _SALIENCE = 3.0
 
@@ -29,10 +29,8 @@ class WordDeletion:
         numbers = np.array([attributes.index(name) for _, name in rows])
         signs = np.array([i for word, i in ids.items() if not word[0].isalnum()], int)
         words, shape = Ragged.from_lists([each for each, _ in rows]), (len(attributes), len(ids))
-        is_marker, names = (
-            count_salience(words, numbers, shape, signs) > _SALIENCE,
-            np.array(list(ids), object),
-        )
+        is_marker = count_salience(words, numbers, shape, signs, smoothing_for(len(rows))) > _SALIENCE
+        names = np.array(list(ids), object)
         return cls({name: sorted(names[row]) for name, row in zip(attributes, is_marker, strict=True)})
 
     def __call__(self, texts: Sequence[str], wanted: Sequence[str]) -> list[str]:

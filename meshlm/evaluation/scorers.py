@@ -42,19 +42,15 @@ class Classifier:
     def __call__(self, texts: Sequence[str], wanted: Sequence[str]) -> list[bool]:
         """Whether each text has the attribute that is wanted of it."""
         numbers = [attribute_number(name, self.attributes) for name in wanted]
-        return (self._scores(texts).argmax(0) == numbers).tolist()
+        return (self.log_probabilities(texts).argmax(0) == numbers).tolist()
 
-    def log_probabilities(self, texts: Sequence[str], wanted: Sequence[str]) -> list[float]:
-        """That each text has the attribute that is wanted of it."""
-        numbers, scores = [attribute_number(name, self.attributes) for name in wanted], self._scores(texts)
-        return (scores[numbers, np.arange(len(texts))] - np.logaddexp.reduce(scores)).tolist()
-
-    def _scores(self, texts: Sequence[str]) -> np.ndarray:
+    def log_probabilities(self, texts: Sequence[str]) -> np.ndarray:
         """[attributes, texts]."""
         places: dict[str, int] = {}
         order = [places.setdefault(plain(x) if self.reads_words else x, len(places)) for x in texts]
         found = (self.predictor.score(list(places), [name] * len(places)) for name in self.attributes)
-        return np.array([[each.log_probability for each in row] for row in found])[:, order]
+        scores = np.array([[each.log_probability for each in row] for row in found])[:, order]
+        return scores - np.logaddexp.reduce(scores)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -108,7 +108,7 @@ def open_ranker(options: Ranking, load: _Load, attributes: Sequence[str], home: 
             )
         return Classifier(load(folder), attributes, reads_words=True)
 
-    return Ranker(options, lambda texts, wanted: classifier().log_probabilities(texts, wanted))
+    return Ranker(options, attributes, lambda texts: classifier().log_probabilities(texts))
 
 
 def _token_vectors(predictor: Predictor) -> TokenVectors:

@@ -7,6 +7,7 @@ import random
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sacrebleu
 
@@ -163,8 +164,10 @@ def test_one_command_trains_its_scorers_ranks_and_keeps_the_best_checkpoint(
         {"target_attribute": "positive", "beam_size": 8, "n_best": 8},
     )
     ranker, (ranked,) = model.ranker, model.stream([text], **wide)
-    of_attribute = ranker.classifier([x.text for x in ranked], ["positive"] * 8)
-    keys = [(x.capped, -x.log_probability - 6 * y) for x, y in zip(ranked, of_attribute, strict=True)]
+    texts, weights = [x.text for x in ranked], ranker.options
+    back = [x.log_probability for x in model.score(texts, [text] * 8, target_attribute="negative")]
+    added = weights.attribute_weight * ranker.classify(texts)[1] + weights.cycle_weight * np.array(back)
+    keys = [(x.capped, -x.log_probability - y) for x, y in zip(ranked, added, strict=True)]
     assert keys == sorted(keys) and model.predict([text], target_attribute="positive") == [ranked[0].text]
     model.ranker = None
     assert [x.text for x in next(model.stream([text], **wide))] != [x.text for x in ranked]

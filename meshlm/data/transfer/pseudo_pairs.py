@@ -19,8 +19,6 @@ from meshlm.data.transfer.words import Lexicon, TokenLexicon, Words
 from meshlm.errors import UserError
 from meshlm.parameters import DATA_ORDER
 
-# Added to every count, so that a rare word is no marker.
-_SMOOTHING = 5
 _FEWEST_MATCHES = 2
 _TELLING_PIECE = 2
 _MOST_INNER_WORDS, _FEWEST_PHRASES, _PHRASE_SHARE = 2, 4, 0.05
@@ -46,19 +44,19 @@ class PseudoPairs:
 
 
 def count_salience(
-    sentences: Ragged, attributes: np.ndarray, shape: tuple[int, int], neutral: np.ndarray | int
+    sentences: Ragged, attributes: np.ndarray, shape: tuple[int, int], neutral: np.ndarray, smoothing: float
 ) -> np.ndarray:
     """[attributes, ids]: how many times commoner each word is under each attribute than under the rest.
 
-    It is 1 for the ids in `neutral`.
+    It is 1 for the ids in `neutral`. `smoothing` is added to every count.
     """
     cells = np.repeat(attributes, sentences.lengths) * shape[1] + sentences.values
     counts = np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
     rest = counts.sum(0) - counts
     size = counts.sum(1, keepdims=True) / rest.sum(1, keepdims=True).clip(min=1)
     # That a word is missing from a far smaller rest says little, so the smoothing then grows.
-    smoothing = _SMOOTHING * np.maximum(1, size / 2)
-    salience = (counts + smoothing) / (rest * size + smoothing)
+    added = smoothing * np.maximum(1, size / 2)
+    salience = (counts + added) / (rest * size + added)
     salience[:, neutral] = 1
     return salience
 
@@ -68,12 +66,14 @@ def word_salience(sample: Words, attributes: np.ndarray, count: int, lexicon: To
 
     So "idiotically" is a marker although it is rare, and "assume" is none.
     """
-    salience = count_salience(sample.ids, attributes, (count, lexicon.size), np.flatnonzero(lexicon.is_sign))
+    signs, smoothing = np.flatnonzero(lexicon.is_sign), lexicon.smoothing
+    salience = count_salience(sample.ids, attributes, (count, lexicon.size), signs, smoothing)
     sizes = np.diff(sample.bounds)
     if len(long := np.flatnonzero(sizes > 1)):
         tokens, of_words = sample.spans(long, 1), np.repeat(attributes, sample.ids.lengths)[long]
         pieces = tokens._replace(values=lexicon.pieces[tokens.values])
-        of_pieces = count_salience(pieces, of_words, (count, len(lexicon.pieces)), lexicon.short_pieces)
+        shape = (count, len(lexicon.pieces))
+        of_pieces = count_salience(pieces, of_words, shape, lexicon.short_pieces, smoothing)
         pairs = np.unique(
             np.repeat(sample.ids.values[long], pieces.lengths) * len(lexicon.pieces) + pieces.values
         )

@@ -22,11 +22,20 @@ WORD_OR_SIGN = regex.compile(rf"(?V1){_LETTER}+|\S")
 _IS_LETTER = regex.compile(f"(?V1){_LETTER}").fullmatch
 _BASE = 0x9E3779B97F4A7C15
 _SHORTEST_STEM = 3
+_LEAST_SMOOTHING, _MOST_SMOOTHING = 2.0, 5.0
 
 
 def plain(text: str) -> str:
     """In lower case, with one space between any two words or signs."""
     return " ".join(WORD_OR_SIGN.findall(text.casefold()))
+
+
+def smoothing_for(sentences: int) -> float:
+    """What is added to a word's counts, so that one which leans to an attribute by chance is no marker.
+
+    It grows with the text: a long one has more such words, and has its true markers often.
+    """
+    return float(np.clip(sentences**0.5 / 55, _LEAST_SMOOTHING, _MOST_SMOOTHING))
 
 
 class Words(NamedTuple):
@@ -51,7 +60,7 @@ class TokenLexicon:
     """Each token is a word, as in runs that began in a model folder of version 1."""
 
     def __init__(self, vocabulary: Vocabulary, sample: Ragged) -> None:
-        self.size, self.eos_id = vocabulary.size, vocabulary.eos_id
+        self.size, self.eos_id, self.smoothing = vocabulary.size, vocabulary.eos_id, _MOST_SMOOTHING
         self.is_sign = np.arange(self.size) == self.eos_id
         self.pieces, self.short_pieces = np.arange(self.size), np.arange(0)
 
@@ -69,6 +78,7 @@ class Lexicon(TokenLexicon):
     """
 
     def __init__(self, vocabulary: Vocabulary, sample: Ragged) -> None:
+        self.smoothing = smoothing_for(len(sample.lengths))
         # A tokenizer may drop the space before a text's first token, so each is decoded after another.
         first = vocabulary.encode("1")
         skipped = len(vocabulary.decode(first))
