@@ -9,6 +9,7 @@ from meshlm.run.settings import Settings, assemble
 # Each is close to another model that is verified, here or in test_contract.py.
 CLOSE_TO_ANOTHER = (
     "modern.gin",
+    "modern_portable.gin",
     "modern_encoder_decoder.gin",
     "rnn.gin",
     "switch.gin",
