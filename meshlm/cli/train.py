@@ -52,6 +52,8 @@ def run(arguments: argparse.Namespace) -> Result:
         logging.getLogger(__name__).info("The same command %s.", start)
         raise
     text = f"Step {summary.final_step} is saved in {folder.path}."
+    if summary.preempted and not folder.has_checkpoints():
+        text = f"The scorers are saved in {folder.path} as far as they have got."
     if summary.preempted:
         text += " A signal stopped the run, and the same command resumes it."
     elif summary.validation:

@@ -15,7 +15,7 @@ from meshlm.run.agreement import check_data_agrees
 from meshlm.run.experiment import Evaluation
 from meshlm.run.opening import load_predictor
 from meshlm.run.run import Run
-from meshlm.run.scorers import Scorers
+from meshlm.run.scorers import DATA_FILE, OWN_FOLDER, Scorers
 from meshlm.run.settings import Settings
 from meshlm.tasks.seqio_source import SeqioTask, TaskMixture
 
@@ -80,4 +80,7 @@ def _output_evaluation(run: Run, split: str) -> OutputEvaluation | None:
     if not problem.attributes:
         return TextEvaluation(run.predictor(), examples, options.metrics, problem.columns)
     judge = open_judge(run, run.vocabularies.attributes)
-    return TransferEvaluation(run.predictor(), examples, judge, options.metrics, options.scorers)
+    scorers: object = options.scorers
+    if run.folder and (stamp := run.folder.path / OWN_FOLDER / DATA_FILE).exists():
+        scorers = (scorers, stamp.read_text())
+    return TransferEvaluation(run.predictor(), examples, judge, options.metrics, scorers)

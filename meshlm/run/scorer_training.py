@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from meshlm.errors import UserError
 from meshlm.evaluation.deletion import WordDeletion
 from meshlm.mesh.hosts import on_chief
 from meshlm.run.run import Run
-from meshlm.run.scorers import ATTRIBUTES_FILE, MARKERS_FILE, OWN_FOLDER, RANKER
+from meshlm.run.scorers import ATTRIBUTES_FILE, DATA_FILE, MARKERS_FILE, OWN_FOLDER, RANKER
 from meshlm.run.settings import Settings
 from meshlm.training.folder import ModelFolder
 from meshlm.training.stored_files import atomic_text_file
@@ -26,9 +27,9 @@ Train = Callable[[ModelFolder, Settings], Any]
 """Trains or resumes a run, and returns its summary."""
 
 _JUDGES = ("classifier", "language_model")
-_DATA_FILE = "data.txt"
 _NO_HOLDOUT = "Problem.holdout = 0.0"
-_FEWEST_STEPS, _MOST_STEPS, _SENTENCES_A_STEP, _ROWS = 200, 2000, 24, 8
+_FEWEST_STEPS, _MOST_STEPS, _SENTENCES_A_STEP = 200, 2000, 24
+_ROWS = 8  # The batch_size of gin/scorers.
 _MOST_COUNTED = 500_000
 
 
@@ -42,10 +43,8 @@ def train_scorers(run: Run, train: Train, gin_params: Sequence[str] = ()) -> dic
     problem.check_files()
     folder = epath.Path(scorers.folder).expanduser()
     if (folder / ATTRIBUTES_FILE).exists() and not (folder / MARKERS_FILE).exists():
-        raise UserError(
-            f"{folder} holds an earlier release's scorers, which still serve. To train others, use a new "
-            "scorer_dir."
-        )
+        _logger.warning("%s holds an earlier release's scorers, which are kept as they are.", folder)
+        return {}
     splits = list(filter(problem.has_split, ("train", "validation")))
     return _train_models(problem, splits, folder, _JUDGES, train, gin_params)
 
@@ -57,16 +56,19 @@ def train_own_scorers(run: Run, home: ModelFolder, data: str, train: Train) -> A
         data: the fingerprint of the training data. Scorers from other data are replaced.
     """
     experiment, folder = run.experiment, home.path / OWN_FOLDER
-    judges = experiment.evaluation.scorers and experiment.evaluation.scorers.are_own
+    if (scorers := experiment.evaluation.scorers) and scorers.folder:
+        scorers.finished_folder()
+    judges = scorers and scorers.are_own
     names = [*_JUDGES * bool(judges), *[RANKER] * bool(experiment.ranking)]
     if not names:
         return None
 
     def missing() -> list[str]:
-        stamp = folder / _DATA_FILE
+        stamp = folder / DATA_FILE
         if folder.exists() and not stamp.exists() and any(folder.iterdir()):
             raise UserError(f"This run keeps its scorers in {folder}, which holds other files. Move them.")
         if stamp.exists() and stamp.read_text() != data:
+            _logger.warning("The training data has changed, so the scorers are trained anew.")
             folder.rmtree()
         folder.mkdir(parents=True, exist_ok=True)
         stamp.write_text(data)
@@ -99,7 +101,9 @@ def _train_models(
         f"data_dir = {str(folder)!r}",
         *(f"{split}_file = 'labelled_{split}.jsonl'" for split in splits),
     ]
-    bindings += [f"train_steps = {steps}", f"batch_size = {_ROWS + -_ROWS % jax.device_count()}"]
+    bindings.append(f"train_steps = {steps}")
+    if _ROWS % jax.device_count():  # The same batches give the same scorers on any machine.
+        bindings.append(f"mesh_shape = 'spare:-1,batch:{math.gcd(_ROWS, jax.device_count())}'")
     summaries = {}
     for name in names:
         _logger.info("Training the %s.", name.replace("_", " "))
@@ -140,4 +144,7 @@ def _write_or_compare(path: epath.Path, lines: Iterable[str]) -> None:
         with atomic_text_file(path) as file:
             file.writelines(line + "\n" for line in lines)
     elif any(old != new for old, new in itertools.zip_longest(read_lines(path), lines)):
-        raise UserError(f"The scorers in {path.parent} were made from other data. Use a new scorer_dir.")
+        raise UserError(
+            f"The scorers in {path.parent} were begun on other data, or by an earlier release. Use a new "
+            "scorer_dir."
+        )

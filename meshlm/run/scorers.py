@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import logging
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
@@ -25,6 +26,8 @@ MARKERS_FILE = "markers.json"
 """The words of `WordDeletion`. The first release wrote none, and its classifiers read text as it is typed."""
 OWN_FOLDER, RANKER = "scorers", "ranker"
 """Where in a model folder its own scorers are, and among them the classifier of `Ranking`."""
+DATA_FILE = "data.txt"
+"""There, the fingerprint of the data that they learned from."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,22 +60,28 @@ class Scorers:
         shown = (f"{name}={x!r}" for name, x in vars(self).items() if name != "automatic" or self.are_own)
         return f"Scorers({', '.join(shown)})"
 
+    def finished_folder(self, home: ModelFolder | None = None) -> epath.Path | None:
+        """That of the scorers, if they have one. `home` is the run's model folder."""
+        if (place := home.path / OWN_FOLDER if home and self.are_own else self.folder) is None:
+            return None
+        folder = epath.Path(place).expanduser()
+        if self.are_own and not all((folder / x).exists() for x in (ATTRIBUTES_FILE, "language_model")):
+            raise UserError(
+                f"{folder} holds no finished scorers. `meshlm train` makes them, or go without by "
+                "--gin.Scorers.automatic=False."
+            )
+        if not (folder / ATTRIBUTES_FILE).exists():
+            raise UserError(
+                f"{folder} holds no finished scorers. Train them with `meshlm scorers` and the same gin "
+                "flags, or set --gin.scorer_dir=None."
+            )
+        return folder
+
     def open(self, load: _Load, attributes: Sequence[str] = (), home: ModelFolder | None = None) -> Judge:
         """The judge, for a run that has these `attributes` and this model folder."""
         classifier, language_model, known = self.classifier, self.language_model, self.attributes
         deletion, reads_words = None, False
-        if (place := home.path / OWN_FOLDER if home and self.are_own else self.folder) is not None:
-            folder = epath.Path(place).expanduser()
-            if self.are_own and not (folder / "language_model").exists():
-                raise UserError(
-                    f"{folder} holds no scorers. `meshlm train` makes them, or go without by "
-                    "--gin.Scorers.automatic=False."
-                )
-            if not (folder / ATTRIBUTES_FILE).exists():
-                raise UserError(
-                    f"{folder} holds no finished scorers. Train them with `meshlm scorers` and the same gin "
-                    "flags, or go without by --gin.scorer_dir=None."
-                )
+        if folder := self.finished_folder(home):
             if (folder / MARKERS_FILE).exists():
                 deletion = WordDeletion(json.loads((folder / MARKERS_FILE).read_bytes()))
             if classifier is None:
@@ -84,7 +93,7 @@ class Scorers:
 
         embedder = self.embedder or language_model
         paths = dict.fromkeys(filter(None, (classifier, language_model, embedder)))
-        models = {path: load(ModelFolder(path)) for path in paths}
+        models = {path: _quietly(load, ModelFolder(path)) for path in paths}
         return Judge(
             classifier=Classifier(models[classifier], known or attributes, reads_words)
             if classifier
@@ -106,9 +115,20 @@ def open_ranker(options: Ranking, load: _Load, attributes: Sequence[str], home: 
                 f"{folder.path} holds no classifier to rank rewrites with. `meshlm train` makes one, or go "
                 "without by --gin.Experiment.ranking=None."
             )
-        return Classifier(load(folder), attributes, reads_words=True)
+        return Classifier(_quietly(load, folder), attributes, reads_words=True)
 
     return Ranker(options, attributes, lambda texts: classifier().log_probabilities(texts))
+
+
+def _quietly(load: _Load, folder: ModelFolder) -> Predictor:
+    """Its mesh and its checkpoint would be taken for those of the user's model."""
+    logger = logging.getLogger("meshlm")
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        return load(folder)
+    finally:
+        logger.setLevel(level)
 
 
 def _token_vectors(predictor: Predictor) -> TokenVectors:

@@ -1,6 +1,7 @@
 """Starts or resumes the training run in a model folder."""
 
 import dataclasses
+import functools
 import logging
 import os
 import signal
@@ -69,12 +70,14 @@ def train(
     callbacks: Sequence[Callback] = (),
     dump_graph: str | None = None,
     checkpoint: str | None = None,
+    wants_validation: bool = True,
 ) -> Summary:
     """Trains to the end. Nothing is written or compiled until the settings, layout and data have passed.
 
     Args:
         dump_graph: a folder for the graphs of the model and of the step.
         checkpoint: a step, or "best", to go back to.
+        wants_validation: whether to warn if there is no validation data.
     """
     folder.check_writable()
     resuming = folder.has_checkpoints()
@@ -99,9 +102,13 @@ def train(
         if (reached := resumption.reached) > step.total_steps:
             _logger.info("The run is at step %d, past the length asked for. Nothing was changed.", reached)
             return Summary(reached, reached, *_report_sizes(step), None)
-        if stopped := train_own_scorers(run, folder, dataset.fingerprint, train):
+        train_scorer = functools.partial(train, wants_validation=False)
+        if stopped := train_own_scorers(run, folder, dataset.fingerprint, train_scorer):
             return Summary(reached, reached, *_report_sizes(step), None, True, stopped.interrupted)
-        evaluator = _validation(run)
+        if (evaluator := _validation(run)) is None and wants_validation:
+            _logger.warning(
+                "There is no validation data. Set validation_file or Problem.holdout to get some."
+            )
         check_data_agrees(run.vocabularies, dataset, *([evaluator.dataset] if evaluator else []))
         experiment.problem.report_overlap(dataset)
         sizes = _report_sizes(step)
@@ -160,7 +167,8 @@ def recorded_facts(
         recorded |= {"columns": columns}
     if experiment.problem.commits:
         recorded |= {"commits": experiment.problem.commits}
-    if experiment.problem.format_version > 1 and any(map(asks_for_best, callbacks)):
+    is_judged = experiment.evaluation.scorers and experiment.evaluation.scorers.automatic
+    if experiment.problem.format_version > 1 and (is_judged or any(map(asks_for_best, callbacks))):
         recorded |= {"opens_at": "best"}
     directions = getattr(experiment.optimization.objective, "validation_metrics", {})
     if minimized := [name for name, direction in directions.items() if direction == "min"]:
@@ -191,7 +199,6 @@ def _validation(run: Run) -> Evaluator | None:
             if both := sorted(harness.fingerprints.keys() & getattr(evaluator, "sets", {})):
                 raise UserError(f"A task and a validation set are both called {both[0]}. Rename the set.")
         return evaluator
-    _logger.warning("There is no validation data. Set validation_file or Problem.holdout to get some.")
     return None
 
 

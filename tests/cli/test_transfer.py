@@ -157,7 +157,8 @@ def test_one_command_trains_its_scorers_ranks_and_keeps_the_best_checkpoint(
     folder, text = f"--model_dir={tmp_path / 'moved'}", sentence(FRAMES[0], "negative")
     again = meshlm("train", folder, "--allow_config_change", train_steps=41)
     assert again.status == 0 and "Training the" not in again.err
-    assert "the best by geomean" in meshlm("predict", folder, "--text=a", "--target_attribute=positive").err
+    said = meshlm("predict", folder, "--text=a", "--target_attribute=positive").err
+    assert ", the best." in said and said.count("Using checkpoint") == 1
 
     model, wide = (
         library.load(tmp_path / "moved"),

@@ -252,10 +252,12 @@ def test_unclear_sentences_are_left_out_of_training_and_counted(tmp_path):
 @pytest.mark.parametrize("key", ["targets", "codeprefixedtargets"])
 def test_emphasis_weighs_a_marker_by_its_salience(tmp_path, key):
     options = {"emphasis": 0.5, "control_codes": None if key == "targets" else "{attribute}"}
-    problem = problem_of(tmp_path, CLEAR_AND_UNCLEAR, options, rows="padded", shuffle=False)
+    problem = problem_of(
+        tmp_path, "so good\tpositive\nso bad\tnegative\n" * 30, options, rows="padded", shuffle=False
+    )
     batch = next(problem.dataset("train", problem.build_vocabularies()).training_batches(1, 0).epoch(0))
     weights = batch[f"{key}_weights"][batch[f"{key}_segmentation"] > 0]
-    np.testing.assert_allclose(weights, [0] * (key != "targets") + [1, ((45 + 2) / (0 + 2)) ** 0.5, 1])
+    np.testing.assert_allclose(weights, [0] * (key != "targets") + [1, ((30 + 2) / (0 + 2)) ** 0.5, 1])
 
 
 def test_a_word_that_a_small_attribute_merely_lacks_is_no_marker(tmp_path):

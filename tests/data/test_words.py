@@ -54,6 +54,11 @@ def test_a_marker_comes_with_the_words_that_usually_go_with_it(tmp_path):
     assert found["what is the soup"].most_common(1)[0][0] == "what the heck is the soup"
 
 
+def test_a_script_without_spaces_has_markers(tmp_path):
+    found = rewrites(tmp_path, ["{}很差"], ["{}很好"], vocabulary=SentencePiece(size=285), sequence_length=32)
+    assert set(found["soup很差"]) == {"soup很好"}
+
+
 def test_deletion_removes_the_markers_of_every_other_attribute():
     rows = [("You darned fool!", "rude"), ("you kind friend .", "civil"), ("you are", "flat")] * 30
     deletion = WordDeletion.counted(rows, ["civil", "flat", "rude"])

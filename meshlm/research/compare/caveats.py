@@ -102,6 +102,8 @@ def _other_vocabulary(runs: _Runs) -> bool:
 def _other_data(runs: _Runs) -> bool:
     # Fingerprints and counts are of tokens, so they say nothing across vocabularies.
     alike = ([run for run in runs if run.vocabulary == each] for each in {run.vocabulary for run in runs})
+    if _vary(frozenset(x for x in run.evaluation.metrics.items() if x[0].endswith("stride")) for run in runs):
+        return True
     return any(_other_column(runs, name) for name in ("example", "input", "references", "bytes")) or any(
         _vary(run.evaluation.data for run in part)
         or _vary(run.evaluation.metrics.get("tokens") for run in part)
@@ -125,7 +127,7 @@ def _other_signature(runs: _Runs, metric: str) -> bool:
 _MISMATCHES: dict[str, Callable[[_Runs], bool]] = {
     "have different vocabularies, so their loss, perplexity and accuracy, which are per token, are not "
     "compared. Use bits_per_byte.": _other_vocabulary,
-    "were evaluated on different {split} data or tokens, and are not compared.": _other_data,
+    "were evaluated on different {split} data, tokens or strides, and are not compared.": _other_data,
     "were evaluated with different gin flags, such as for decoding, and are not compared.": _other_overrides,
     "have different sacreBLEU signatures, so those scores are not compared.": (
         lambda runs: _other_signature(runs, "bleu") or _other_signature(runs, "chrf")
