@@ -85,6 +85,7 @@ MODELS = {
     "transfer": """
         include 'gin/runs/transfer_tsv.gin'
         num_layers = 1
+        decoder/LayerStack.positions = @RotaryPositions
         Pointer.d_kv = 8
     """,
 }

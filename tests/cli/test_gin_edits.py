@@ -265,7 +265,7 @@ def test_a_fine_tune_of_format_1_has_todays_rules():
     [
         ("finetune_tsv", "seed = 1", "init_checkpoint is required"),
         ("gpt2_wikitext2", "learning_rat = 1e-4", "Did you mean 'learning_rate'"),
-        ("ptb", "SelfAttention.kernel = 'splash'", "dropout"),
+        ("benchmark_lm", "SelfAttention.kernel = 'splash'", "dropout"),
     ],
 )
 def test_a_run_that_is_to_start_elsewhere_is_checked(name, line, message):
