@@ -131,6 +131,8 @@ class StreamSegments(Segments):
 class SlidingWindows(StreamSegments):
     """Continuous text in rows that overlap. Each token is scored once, in the first row that has it."""
 
+    stride: int
+
     def __init__(self, cache: TokenCache, length: int, stride: int):
         super().__init__(cache, length)
         self.stride, self.count = stride, 1 + max(0, -(-(self._total - length) // stride))

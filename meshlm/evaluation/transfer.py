@@ -60,7 +60,9 @@ class TransferEvaluation:
     @property
     def default_metric(self) -> str | None:
         """Not the loss, which is that of rebuilding a sentence, and is lowest for a model that copies."""
-        return "geomean_self_bleu" if self._judge.classifier else None
+        if self._judge.classifier is None:
+            return None
+        return "geomean_bleu" if self._references else "geomean_self_bleu"
 
     def settings(self, metric: str) -> object:
         owners, ranker = [each for each in self._metrics if metric in each.names], self.predictor.ranker

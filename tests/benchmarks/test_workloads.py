@@ -27,11 +27,11 @@ def test_training_is_compared_with_pytorch(benchmark, transformers):
 
 
 def test_both_sides_of_the_race_learn_from_their_first_steps(benchmark, corpora, transformers):
-    flags = [f"--data_dir={corpora}", "--race_steps=10", "--peer_steps=30", "--no_warm_up"]
+    flags = [f"--data_dir={corpora}", "--race_steps=80", "--peer_steps=30", "--no_warm_up"]
     found = benchmark("shakespeare", *flags, "--gin.num_layers=1", "--gin.d_model=32", "--gin.d_ff=32")
     losses = [each["millinats a character"]["median"] / 1000 for each in found["contenders"].values()]
     assert len(losses) == 2 and all(2 < each < math.log(65) for each in losses)
-    assert list(found["ratios"]) == ["Time, meshlm, 10 steps / PyTorch"]
+    assert list(found["ratios"]) == ["Time, meshlm, 80 steps / PyTorch"]
 
 
 def test_the_peers_distillation_is_the_mean_of_the_divergence_and_the_cross_entropy(transformers):

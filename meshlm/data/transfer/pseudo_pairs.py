@@ -8,14 +8,14 @@ the other attribute fills a gap between the same two words. So "the soup was | .
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from meshlm.data import ragged
 from meshlm.data.ragged import Ragged
 from meshlm.data.randomness import random_below, random_bits, random_uniform
-from meshlm.data.transfer.words import Lexicon, TokenLexicon, Words
+from meshlm.data.transfer.words import TokenLexicon, Words
 from meshlm.errors import UserError
 from meshlm.parameters import DATA_ORDER
 
@@ -118,7 +118,9 @@ class _Index:
 class GapFiller:
     """Makes the rewrites. All sentences end in EOS, which also stands for the word before the first."""
 
-    def __init__(self, sample: Words, attributes: np.ndarray, is_marker: np.ndarray, lexicon: Any) -> None:
+    def __init__(
+        self, sample: Words, attributes: np.ndarray, is_marker: np.ndarray, lexicon: TokenLexicon
+    ) -> None:
         """Takes the sentences to draw fillings from, their attributes, and `is_marker` [attributes, ids]."""
         self._sample, self._is_marker, self._lexicon = sample, is_marker, lexicon
         gaps = self._find_gaps(sample, attributes)
@@ -179,7 +181,7 @@ class PhraseFiller(GapFiller):
     """
 
     def __init__(
-        self, sample: Words, attributes: np.ndarray, is_marker: np.ndarray, lexicon: Lexicon
+        self, sample: Words, attributes: np.ndarray, is_marker: np.ndarray, lexicon: TokenLexicon
     ) -> None:
         super().__init__(sample, attributes, is_marker, lexicon)
         gaps, count = self._find_gaps(sample, attributes), len(is_marker)
