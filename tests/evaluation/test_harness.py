@@ -57,7 +57,8 @@ def folder(tmp_path_factory):
     write_task(tasks, "choice", questions, output_type="multiple_choice", **choice)
     texts = [{"context": "", "target": text(size, size)} for size in (3, 16, 17, 70)]
     write_task(tasks, "whole", texts, output_type="loglikelihood_rolling", **PAIR)
-    ends = {"until": ["was very", "."], "max_gen_toks": 7}
+    # In the peer, an export's max_new_tokens overrides the task's limit, so the two are equal here.
+    ends = {"until": ["was very", "."], "max_gen_toks": 8}
     write_task(tasks, "write", words[:10], output_type="generate_until", generation_kwargs=ends, **PAIR)
     group = {"group": "both", "task": ["word", "choice"], "aggregate_metric_list": [{"metric": "acc"}]}
     (path / "group.yaml").write_text(json.dumps(group))

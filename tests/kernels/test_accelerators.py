@@ -25,6 +25,7 @@ ROWS, HEADS, INPUTS, TARGETS = 2, 4, 700, 626
 SCORES = ROWS * HEADS * TARGETS**2
 PASSES = ("flash_forward", "flash_queries", "flash_keys")
 
+TWO_STACKS = ("t5", "transformer", "modern_encoder_decoder")
 # The other sizes of T5 differ only in their widths.
 MODELS = sorted(
     path.stem
@@ -40,7 +41,7 @@ def trials_pass(monkeypatch):
 
 def traced_step(devices, model, layout="data", *settings):
     """The step and its kernels, with the model file's own size of heads, dropout and positions."""
-    paired = model.startswith(("t5", "transformer", "prefix"))
+    paired = model.startswith((*TWO_STACKS, "prefix"))
     files = [f"models/{model}", f"problems/{'tsv' if paired else 'text'}", f"layouts/{layout}"]
     sizes = {
         "num_layers": 2 if model == "switch" or layout == "pipeline" else 1,
@@ -74,8 +75,9 @@ def waits_for_the_host(hlo):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_every_shipped_transformer_takes_flash_attention_on_a_gpu(model):
-    traced, kernels = traced_step(gpu_devices("h100:2"), model)
-    assert list(kernels.values()) == ["flash"] * (3 if model.startswith(("t5", "transformer")) else 1)
+    without_pointer = ["Bitransformer.pointer = None"] * (model == "modern_encoder_decoder")
+    traced, kernels = traced_step(gpu_devices("h100:2"), model, "data", *without_pointer)
+    assert list(kernels.values()) == ["flash"] * (3 if model.startswith(TWO_STACKS) else 1)
     text = traced.lower().as_text()
     assert all(name in text for name in PASSES) and largest_array(text) < SCORES
 
