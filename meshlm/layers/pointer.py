@@ -13,7 +13,7 @@ from meshlm.kernels.cross_entropy import MASKED_LOGIT
 from meshlm.layers.context import Context, Memory
 from meshlm.layers.linear import Linear, project
 from meshlm.layers.weights import weight
-from meshlm.mesh import NamedTensor, Shape, constrain, einsum, lift, unsplit, where
+from meshlm.mesh import NamedTensor, Shape, arange, constrain, einsum, lift, unsplit, where
 
 _FIRST_SENTINEL = 6.0  # About what the scores of a few hundred tokens add up to at first.
 
@@ -102,7 +102,7 @@ class Pointer(nnx.Module):
             return context.cache["key"]
         key, query = project(memory.states, self.key, self.query)
         previous = lift(lambda x: jnp.roll(x, 1, -1), over=["memory_length"])
-        place = NamedTensor(jnp.arange(key.shape["memory_length"]), ("memory_length",))
+        place = arange("memory_length", key.shape["memory_length"])
         key = key + where((previous(memory.segment) == memory.segment) & (place > 0), previous(query), 0)
         if context.cache is not None:
             context.cache["key"] = key

@@ -110,7 +110,8 @@ class _Index:
 
     def draw(self, contexts: np.ndarray, bits: np.ndarray, fewest: int) -> tuple[np.ndarray, np.ndarray]:
         """Which contexts have enough runs, and [2, those], the start and the size of one of each's."""
-        first, count = np.searchsorted(self._contexts, contexts), self.count(contexts)
+        first = np.searchsorted(self._contexts, contexts)
+        count = np.searchsorted(self._contexts, contexts, "right") - first
         found = count >= fewest
         return found, self._runs[:, first[found] + random_below(bits[found], count[found])]
 
