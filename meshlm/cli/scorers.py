@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> Result:
         f"{name}: step {each.final_step}  {describe_metrics(each.validation or {})}"
         for name, each in summaries.items()
     ]
-    status = max(each.status for each in summaries.values())
+    status = max((each.status for each in summaries.values()), default=0)
     if status:
         lines.append("A signal stopped the training, and the same command resumes it.")
     return Result(

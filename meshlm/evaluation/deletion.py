@@ -8,7 +8,7 @@ import numpy as np
 from meshlm.data.ragged import Ragged
 from meshlm.data.transfer.names import attribute_number
 from meshlm.data.transfer.pseudo_pairs import count_salience
-from meshlm.data.transfer.words import WORD_OR_SIGN, plain, smoothing_for
+from meshlm.data.transfer.words import WORD_OR_SIGN, has_letter, plain, smoothing_for
 
 _SALIENCE = 3.0
 
@@ -27,7 +27,7 @@ class WordDeletion:
             ([ids.setdefault(x, len(ids)) for x in plain(text).split()], name) for text, name in sentences
         ]
         numbers = np.array([attributes.index(name) for _, name in rows])
-        signs = np.array([i for word, i in ids.items() if not word[0].isalnum()], int)
+        signs = np.array([i for word, i in ids.items() if not has_letter(word)], int)
         words, shape = Ragged.from_lists([each for each, _ in rows]), (len(attributes), len(ids))
         is_marker = count_salience(words, numbers, shape, signs, smoothing_for(len(rows))) > _SALIENCE
         names = np.array(list(ids), object)

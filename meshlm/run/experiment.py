@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 import jax
 from etils import epath
@@ -10,6 +10,7 @@ from etils import epath
 from meshlm import data, decoding, evaluation, models, objectives, training
 from meshlm.decoding import Ranking
 from meshlm.errors import UserError, require_at_least, require_positive
+from meshlm.kernels.choice import CpuKernels
 from meshlm.mesh import Layout, named
 from meshlm.parameters import DATA_ORDER, EVALUATION, EXECUTION, PATH, PATH_OR_NAME
 from meshlm.run.scorers import Scorers
@@ -100,7 +101,7 @@ class Experiment:
     lora: training.LoRA | None = None
     transforms: Sequence[training.ModelTransform] = ()
     topology: Annotated[str | None, EXECUTION] = None
-    cpu_kernels: Annotated[Literal["auto", "bfloat16", "native", "xla"], EXECUTION] = "auto"
+    cpu_kernels: Annotated[CpuKernels, EXECUTION] = "auto"
 
     def __post_init__(self) -> None:
         require_positive(batch_size=self.batch_size)

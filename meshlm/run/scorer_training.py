@@ -11,7 +11,7 @@ import jax
 from etils import epath
 
 from meshlm.data import Problem, read_lines
-from meshlm.data.transfer.words import plain
+from meshlm.data.transfer.words import MOST_COUNTED, plain
 from meshlm.errors import UserError
 from meshlm.evaluation.deletion import WordDeletion
 from meshlm.mesh.hosts import on_chief
@@ -30,7 +30,6 @@ _JUDGES = ("classifier", "language_model")
 _NO_HOLDOUT = "Problem.holdout = 0.0"
 _FEWEST_STEPS, _MOST_STEPS, _SENTENCES_A_STEP = 200, 2000, 24
 _ROWS = 8  # The batch_size of gin/scorers.
-_MOST_COUNTED = 500_000
 
 
 def train_scorers(run: Run, train: Train, gin_params: Sequence[str] = ()) -> dict[str, Any]:
@@ -129,7 +128,7 @@ def _write_data(
         _write_or_compare(folder / f"labelled_{split}.jsonl", map(json.dumps, records))
     (folder / ATTRIBUTES_FILE).unlink(missing_ok=True)
     count = sum(1 for _ in labelled("train"))
-    counted = itertools.islice(labelled("train"), 0, None, -(-count // _MOST_COUNTED))
+    counted = itertools.islice(labelled("train"), 0, None, -(-count // MOST_COUNTED))
     _write_json(folder / MARKERS_FILE, WordDeletion.counted(counted, attributes).markers)
     return count
 

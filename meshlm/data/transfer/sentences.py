@@ -14,11 +14,9 @@ from meshlm.data.segments import NoiseKey, Segments
 from meshlm.data.transfer.attributes import Attributes
 from meshlm.data.transfer.pseudo_pairs import GapFiller, PhraseFiller, word_salience
 from meshlm.data.transfer.rows import CODE_PREFIXED, labelled_rows, sentences_in_row
-from meshlm.data.transfer.words import Lexicon, TokenLexicon, Words
+from meshlm.data.transfer.words import MOST_COUNTED, Lexicon, TokenLexicon, Words
 from meshlm.data.vocabularies.saved import Vocabularies
 
-# Salience and pseudo-pairs come from at most this many sentences, which bounds their memory.
-_MOST_COUNTED = 500_000
 _HEAVIEST = 20
 _TURN, _NOISE, _OTHER, _PAIRED, _FILLING = (np.array([use]) for use in range(5))
 
@@ -138,7 +136,7 @@ class Sentences(Segments):
 
     def _sample(self) -> tuple[Ragged, np.ndarray]:
         total = len(self.attributes)
-        examples = np.sort(Permutation(total, random_key("counted"))[np.arange(min(total, _MOST_COUNTED))])
+        examples = np.sort(Permutation(total, random_key("counted"))[np.arange(min(total, MOST_COUNTED))])
         return self.clean(examples), self.attributes[examples].astype(np.int64)
 
     @functools.cached_property

@@ -20,7 +20,10 @@ WITHOUT_SPACES = "".join(
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{Nd}}\ufffd]--[{WITHOUT_SPACES}]]"
 WORD_OR_SIGN = regex.compile(rf"(?V1){_LETTER}+|\S")
 _IS_LETTER = regex.compile(f"(?V1){_LETTER}").fullmatch
-_HAS_LETTER = regex.compile(r"[\p{L}\p{M}\p{Nd}\ufffd]").search
+has_letter = regex.compile(r"[\p{L}\p{M}\p{Nd}\ufffd]").search
+"""A word without one is a sign, which never marks an attribute."""
+MOST_COUNTED = 500_000
+"""Markers are counted on at most this many sentences, which bounds the memory."""
 _BASE = 0x9E3779B97F4A7C15
 _SHORTEST_STEM = 3
 _LEAST_SMOOTHING, _MOST_SMOOTHING = 2.0, 5.0
@@ -99,7 +102,7 @@ class Lexicon(TokenLexicon):
         hashes_of_words, bounds = self._hashed(sample.values)
         self._known, examples = np.unique(hashes_of_words, return_index=True)
         self.size, self.eos_id = len(self._known) + 1, int(np.searchsorted(self._known, hashes_of_words[-1]))
-        is_sign = np.array([not _HAS_LETTER(text) for text in texts])
+        is_sign = np.array([not has_letter(text) for text in texts])
         self.is_sign = np.append(is_sign[sample.values[bounds[examples + 1] - 1]], False)
 
     def split(self, sentences: Ragged) -> Words:
