@@ -203,7 +203,13 @@ def _batch(axis: Any, arrays: Sequence[Any], axes: Sequence[Any], **parameters: 
     return found, [0] * len(found)
 
 
-_primitive = core.Primitive("kernel")
+class _Primitive(core.Primitive):
+    def is_high(self, *avals: Any, **params: Any) -> bool:
+        """Whether JAX must first expand what the program holds of its `hijax` layer. `lower_fun` does so."""
+        return False
+
+
+_primitive = _Primitive("kernel")
 _primitive.multiple_results = True
 _primitive.def_impl(_run)
 _primitive.def_abstract_eval(lambda *_, program, rules: list(rules.results))
