@@ -212,6 +212,8 @@ def lowered_for(platform, monkeypatch, *arguments, layout=None, **options):
 
 @pytest.mark.parametrize(("platform", "call"), [("tpu", "tpu_custom_call"), ("gpu", "triton")])
 def test_each_accelerator_gets_its_own_kernel(platform, call, monkeypatch, messages):
+    if platform == "gpu" and jax.__version_info__ >= (0, 12):
+        pytest.skip("this JAX lowers to Triton only for a GPU's devices, which test_accelerators.py has")
     layout = make_layout("batch:2,model:2")
     assert call in lowered_for(platform, monkeypatch, 256, "prefix", layout=layout)
     assert not messages()
