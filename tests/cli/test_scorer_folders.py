@@ -1,6 +1,5 @@
 """What becomes of a run's scorers when it is stopped, when its data changes, and on other machines."""
 
-import json
 import os
 import signal
 from pathlib import Path
@@ -9,7 +8,7 @@ import pytest
 
 from meshlm.run import scorer_training
 from meshlm.training import TrainStep
-from tests.cli.test_transfer import FRAMES, RUN, SHIPPED, sentence
+from tests.cli.test_transfer import FRAMES, RUN, SHIPPED, lines_of, sentence
 
 pytestmark = pytest.mark.slow
 
@@ -19,11 +18,6 @@ SHORT = {"lambda_cycle": 0, "train_steps": 2, "Problem.vocabulary": "@Words()", 
 def write_sentences(frames):
     names = ("negative", "positive")
     Path("train.tsv").write_text("".join(f"{sentence(x, name)}\t{name}\n" for x in frames for name in names))
-
-
-def steps_of(scorer):
-    lines = Path("run/scorers", scorer, "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line)["step"] for line in lines]
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +42,7 @@ def test_ctrl_c_keeps_the_scorers_so_far_and_other_data_replaces_them(meshlm, sm
     assert stopped.status == 130 and "as far as they have got" in stopped.out
     assert not Path("run/scorers/labelled_train.jsonl").exists()
     assert meshlm(*flags, **SHORT).status == 0
-    assert len(calls) == 80 + 2 and steps_of("ranker")[-1] == 80
+    assert len(calls) == 80 + 2 and lines_of(Path("run/scorers/ranker"))[-1]["step"] == 80
 
     write_sentences(FRAMES[:200])
     stamp = Path("run/scorers", scorer_training.DATA_FILE)
